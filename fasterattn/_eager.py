@@ -1,0 +1,44 @@
+"""When a call may go straight to a kernel.
+
+A trip through the dispatcher costs as much as a whole small attention call. Skipping it is right
+only if nothing is tracing or transforming the call, and each tensor is just what its memory holds.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+
+
+def is_plain(arguments: Iterable[object]) -> bool:
+    if (
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or is_transformed()
+    ):
+        return False
+    for argument in arguments:
+        if argument is not None and isinstance(argument, Tensor):
+            kind = type(argument)
+            if kind is not Tensor and kind is not Parameter:
+                return False
+            # Batched gradients have no storage; meta and zero tensors have it at address 0.
+            if argument.is_neg() or not torch._C._has_storage(argument) or not argument.data_ptr():
+                return False
+    return True

@@ -1,0 +1,104 @@
+"""The validated description of one attention call, which is all that a backend sees."""
+
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+TILE = 64  # queries and keys in one tile of a SparseMask; one int64 holds a tile's row
+FULL_TILE = -1  # in `tile_kinds`: every key of the tile is visible to every query
+
+
+class Problem(NamedTuple):
+    """Operands at rank 4 on one device, with every option in its one canonical form.
+
+    The fields are also the arguments of the torch.library operators, in this order.
+    """
+
+    query: Tensor  # [B, H, L, E], any strides
+    key: Tensor  # [B, Hkv, S, E]; Hkv divides H
+    value: Tensor  # [B, Hkv, S, Ev]
+    mask: Tensor | None  # bool [B or 1, H or 1, L or 1, S or 1]
+    bias: Tensor | None  # any floating dtype, shaped like `mask`
+    sinks: Tensor | None  # [H], contiguous, in the scores' dtype
+    alibi_slopes: Tensor | None  # [H], contiguous, in the scores' dtype
+    seed: Tensor | None  # int64 []; given exactly when dropout_p > 0
+    left: int | None  # keys visible before the query's position; None is unbounded
+    right: int | None  # and after it; causal attention is 0
+    query_offset: int
+    top_k: int | None  # may exceed S
+    scale: float | None  # read it through `score_scale`
+    softcap: float | None
+    dropout_p: float
+
+    # A SparseMask, in place of `mask`: the visible tiles of each row of tiles, by rising column.
+    tile_offsets: Tensor | None = None  # int64 [B or 1, H or 1, ceil(L / TILE) + 1], into:
+    tile_columns: Tensor | None = None  # int32 [tiles]
+    tile_kinds: Tensor | None = None  # int32 [tiles]: FULL_TILE, or an index into:
+    tile_patterns: Tensor | None = None  # int64 [patterns, TILE]; bit j of word i: i sees j
+
+    # Packed sequences: B is 1, there is no mask or bias, and each sequence is aligned
+    # bottom-right. The values have not been checked: that would synchronise a GPU.
+    query_starts: Tensor | None = None  # int64 [sequences + 1], contiguous
+    key_starts: Tensor | None = None
+    max_queries: int | None = None  # the caller's bounds on one sequence
+    max_keys: int | None = None
+
+    @property
+    def score_scale(self) -> float:
+        return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
+
+    def tiles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The four tensors of the SparseMask, which must be present."""
+        tiles = (self.tile_offsets, self.tile_columns, self.tile_kinds, self.tile_patterns)
+        return cast(tuple[Tensor, Tensor, Tensor, Tensor], tiles)
+
+
+class Gradients(NamedTuple):
+    """What a backend's backward pass returns, each in the shape and dtype of its operand."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None  # contiguous
+
+
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of scores, statistics and accumulators for inputs of `dtype`."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised [B, H, N, width] tensor whose first three axes nest as those of `like`.
+
+    A caller who transposed [B, N, H, E] on the way in can then transpose and view for free.
+    """
+    batch, heads, length, _ = like.shape
+    if like.is_contiguous():
+        return like.new_empty(batch, heads, length, width, dtype=dtype)
+    strides = like.stride()
+    # An expanded axis says nothing about the layout, so it goes outermost.
+    order = [axis for axis in range(3) if strides[axis] == 0]
+    order += sorted((axis for axis in range(3) if axis not in order), key=lambda a: -strides[a])
+    return torch.empty_permuted(
+        (batch, heads, length, width), (*order, 3), dtype=dtype or like.dtype, device=like.device
+    )
+
+
+def empty_output(problem: Problem) -> Tensor:
+    return empty_like_rows(problem.query, problem.value.shape[3])
+
+
+def empty_weights(problem: Problem) -> Tensor:
+    return problem.query.new_empty(*problem.query.shape[:3], problem.key.shape[2])
+
+
+def empty_statistics(problem: Problem) -> Tensor:
+    """[B, H, 3, L]: each row's largest logit, its sum of exp(logit - largest), and its threshold.
+
+    The sink counts as a logit. An empty row has a finite first entry and a sum of 0. The two are
+    kept apart because their log-sum-exp would lose the sum under a bias of -1e9. The top-k
+    threshold is the backend's own affair.
+    """
+    batch, heads, length, _ = problem.query.shape
+    return problem.query.new_empty(batch, heads, 3, length, dtype=score_dtype(problem.query.dtype))

@@ -1,0 +1,187 @@
+"""Compares a backend with the float64 reference. The tests and `fasterattn check` share this.
+
+The rule: a kernel's largest error may be at most twice (gradients: three times) that of plain
+PyTorch in the same dtype, plus 4 epsilons at the result's scale.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fasterattn._attention import attention, varlen_attention
+from fasterattn._dropout import dropout_factors
+from fasterattn._normalise import describe, with_sequences
+from fasterattn._problem import Problem, score_dtype
+from fasterattn.backends import reference
+
+_DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
+_SEED = 20
+_MOST_CLOSE_ROWS = 0.01
+
+
+class Deviation(NamedTuple):
+    name: str
+    error: float
+    allowed: float
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.allowed
+
+
+def deviation(name: str, ours: Tensor, plain: Tensor, exact: Tensor, factor: int = 2) -> Deviation:
+    """`plain` is what unfused PyTorch gives in the dtype of `ours`; `exact`, in float64."""
+    if ours.shape != exact.shape:
+        raise AssertionError(f"{name} has shape {list(ours.shape)}, not {list(exact.shape)}")
+    epsilon = torch.finfo(ours.dtype).eps
+    ours, plain, exact = (tensor.detach().double() for tensor in (ours, plain, exact))
+    finite = exact.isfinite()
+    if not torch.allclose(ours[~finite], exact[~finite], equal_nan=True):
+        return Deviation(name, math.inf, 0.0)
+    if not finite.any():
+        return Deviation(name, 0.0, 0.0)
+    # Where plain PyTorch overflows, it excuses nothing.
+    plain_error = (plain - exact)[finite].nan_to_num(0, 0, 0).abs().max()
+    allowed = factor * plain_error + 4 * epsilon * exact[finite].abs().max()
+    return Deviation(name, float((ours - exact)[finite].abs().max()), float(allowed))
+
+
+def compare(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    backend: str | None,
+    gradients: bool = True,
+    exact_scores: bool = False,
+    output_grad: Tensor | None = None,
+    **options: Any,
+) -> list[Deviation]:
+    """How far `attention` at rank 4 is from the definition, in its results and their gradients.
+
+    With `top_k`, rows whose k-th and next scores are within rounding are left out, unless the
+    caller says that the inputs give `exact_scores`. `cu_seqlens=(q, k)` tests a packed batch.
+    """
+    given = {"query": query, "key": key, "value": value, **options}
+    for name in _DIFFERENTIABLE:
+        if given.get(name) is not None:
+            given[name] = given[name].detach().requires_grad_(gradients)
+    wide = {
+        name: x.detach().double().requires_grad_(x.requires_grad)
+        if isinstance(x, Tensor) and x.is_floating_point()
+        else x
+        for name, x in given.items()
+    }
+    ours = _seeded(lambda: _run(backend, given))
+    problem, wide_problem = _seeded(lambda: _describe(given)), _seeded(lambda: _describe(wide))
+    scores = reference.scores(wide_problem).detach()
+    kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
+    judged = torch.ones_like(ours[1], dtype=torch.bool)
+    if problem.top_k is not None and not exact_scores:
+        judged = ~_close_rows(wide_problem, scores, score_dtype(query.dtype))
+
+    generator = torch.Generator().manual_seed(_SEED)
+    if output_grad is None:
+        output_grad = torch.randn(ours[0].shape, generator=generator).to(ours[0])
+    if not judged.all():
+        output_grad = output_grad * judged[..., None]
+    lse_grad = torch.randn(judged.shape, generator=generator).to(ours[1]) * judged
+
+    def results(pair: tuple[Tensor, Tensor], inputs: dict[str, Any]) -> dict[str, Tensor]:
+        found = {"output": pair[0][judged], "lse": pair[1][judged]}
+        if gradients:
+            names = [name for name in _DIFFERENTIABLE if inputs.get(name) is not None]
+            seeds = output_grad.to(pair[0].dtype), lse_grad.to(pair[1].dtype)
+            grads = torch.autograd.grad(pair, [inputs[name] for name in names], seeds)
+            found |= {f"{name} gradient": grad for name, grad in zip(names, grads, strict=True)}
+        return found
+
+    mine = results(ours, given)
+    plain = results(_unfused(problem, kept), given)
+    exact = results(reference.attention(wide_problem), wide)
+    if query.dtype is torch.float64:
+        # Nothing wider shows float64's own error, so float32's is scaled down to stand for it.
+        narrow = {
+            name: x.detach().float().requires_grad_(x.requires_grad)
+            if isinstance(x, Tensor) and x.is_floating_point()
+            else x
+            for name, x in given.items()
+        }
+        rough = results(_unfused(_seeded(lambda: _describe(narrow)), kept), narrow)
+        ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+        # Twice, as the oracle is then as far from the truth as the kernel.
+        plain = {name: x + 2 * ratio * (rough[name] - x) for name, x in exact.items()}
+    return [
+        deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
+        for name in mine
+    ]
+
+
+def _seeded(run: Callable[[], Any]) -> Any:
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(_SEED)
+        return run()
+
+
+def _run(backend: str | None, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    if "cu_seqlens" not in given:
+        return attention(**given, return_lse=True, backend=backend)
+    options = dict(given)
+    packed = [options.pop(name)[0].transpose(0, 1) for name in ("query", "key", "value")]
+    output, lse = varlen_attention(
+        *packed, *options.pop("cu_seqlens"), **options, return_lse=True, backend=backend
+    )
+    return output.transpose(0, 1)[None], lse.transpose(0, 1)[None]
+
+
+def _describe(given: dict[str, Any]) -> Problem:
+    defaults = {
+        "causal": False,
+        "dropout_p": 0.0,
+        "query_offset": 0 if "cu_seqlens" in given else None,
+    }
+    names = inspect.signature(describe).parameters
+    problem = describe(**{name: given.get(name, defaults.get(name)) for name in names})
+    if "cu_seqlens" not in given:
+        return problem
+    query_starts, key_starts = given["cu_seqlens"]
+    return with_sequences(problem, query_starts, key_starts, None, None)
+
+
+def _unfused(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """Textbook attention in the inputs' own dtype, over the keys that the oracle kept."""
+    dtype = problem.query.dtype
+    key, value = (reference.per_query_head(x, problem).to(dtype) for x in problem[1:3])
+    scores = problem.score_scale * (problem.query @ key.mT)
+    if problem.softcap is not None:
+        scores = problem.softcap * torch.tanh(scores / problem.softcap)
+    if problem.bias is not None:
+        scores = scores + problem.bias.to(dtype)
+    if problem.alibi_slopes is not None:
+        distance = reference.distances(problem)[0].abs()
+        scores = scores - (problem.alibi_slopes[:, None, None] * distance).to(dtype)
+    sinks = None if problem.sinks is None else problem.sinks.to(dtype)
+    weights, lse = reference.softmax(scores.masked_fill(~kept, -math.inf), sinks)
+    if problem.seed is not None:
+        weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
+    return weights @ value, lse
+
+
+def _close_rows(problem: Problem, scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, H, L]: rows whose selection could differ by rounding in `dtype`."""
+    assert problem.top_k is not None
+    if problem.top_k >= scores.shape[-1]:
+        return scores.new_zeros(scores.shape[:-1], dtype=torch.bool)
+    last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
+    # A dot product's rounding follows the size of its terms, even where they cancel.
+    typical_key = problem.key.detach().nan_to_num(0, 0, 0).square().mean().sqrt()
+    terms = abs(problem.score_scale) * problem.query.detach().norm(dim=-1) * typical_key
+    close = last - following <= 4 * torch.finfo(dtype).eps * (last.abs() + terms)
+    close &= following != -math.inf
+    if close.sum() > math.ceil(_MOST_CLOSE_ROWS * close.numel()):
+        raise AssertionError(f"{int(close.sum())} of {close.numel()} rows are too close to judge")
+    return close

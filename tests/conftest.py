@@ -1,0 +1,97 @@
+import importlib.util
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+# Triton reads this when kernels are defined, so it must be set before they are imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from fasterattn import _verify, backends
+
+
+class Target(NamedTuple):
+    """One implementation under test: an instruction set of the CPU backend, or Triton."""
+
+    name: str
+    backend: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.backend == "triton" and self.device == "cpu"
+
+    def require(self, *, dtype=None, head_size=0, large=False):
+        """Skips what the target has no kernel for, or would take minutes to interpret."""
+        if self.backend == "triton" and (dtype is torch.float64 or head_size > 256):
+            pytest.skip("Triton has no kernel for this")
+        if large and self.interpreted:
+            pytest.skip("too large for Triton's interpreter")
+
+    def place(self, x):
+        """`x` on the target's device, with its strides."""
+        if isinstance(x, tuple):
+            return tuple(self.place(item) for item in x)
+        if self.device == "cpu" or not hasattr(x, "to"):
+            return x
+        if not isinstance(x, torch.Tensor):
+            return x.to(self.device)
+        storage = x.new_empty(0).set_(x.untyped_storage()).to(self.device)
+        return storage.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def check(self, query, key, value, **options):
+        """Asserts that results and gradients obey the tolerance rule."""
+        self.require(dtype=query.dtype, head_size=max(query.shape[-1], value.shape[-1]))
+        options = {name: self.place(option) for name, option in options.items()}
+        found = _verify.compare(*self.place((query, key, value)), backend=self.backend, **options)
+        assert [deviation for deviation in found if not deviation.passes] == []
+
+
+def _targets():
+    targets = [Target(name, "cpu", "cpu") for name in backends.kernels("cpu").instruction_sets()]
+    if importlib.util.find_spec("triton"):
+        targets.append(Target("triton", "triton", "cuda" if torch.cuda.is_available() else "cpu"))
+    return targets
+
+
+@pytest.fixture(params=_targets(), ids=lambda target: target.name)
+def target(request):
+    """Runs a test on each instruction set of this machine, and on Triton."""
+    if request.param.backend == "cpu":
+        with backends.kernels("cpu").using_instruction_set(request.param.name):
+            yield request.param
+    else:
+        if request.param.interpreted:
+            importlib.import_module("interpreter_patches")
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned():
+    """Fresh tensors and the kernels' scratch start as NaN, so that reading them shows."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # makes torch.empty fill with NaN
+    backends.kernels("cpu").poison_scratch(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The (function name, Problem) of each call that reaches the CPU backend during the test."""
+    calls, cpu = [], backends.kernels("cpu")
+
+    def spy_on(name):
+        function = getattr(cpu, name)
+
+        def spy(problem, *arguments):
+            calls.append((name, problem))
+            return function(problem, *arguments)
+
+        monkeypatch.setattr(cpu, name, spy)
+
+    for name in ("forward", "backward", "weights"):
+        spy_on(name)
+    return calls
