@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from fasterattn import _verify, backends
+from fasterattn._extension import extension, using_instruction_set
 
 
 class Target(NamedTuple):
@@ -50,7 +51,7 @@ class Target(NamedTuple):
 
 
 def _targets():
-    targets = [Target(name, "cpu", "cpu") for name in backends.kernels("cpu").instruction_sets()]
+    targets = [Target(name, "cpu", "cpu") for name in extension.instruction_sets()]
     if importlib.util.find_spec("triton"):
         targets.append(Target("triton", "triton", "cuda" if torch.cuda.is_available() else "cpu"))
     return targets
@@ -60,7 +61,7 @@ def _targets():
 def target(request):
     """Runs a test on each instruction set of this machine, and on Triton."""
     if request.param.backend == "cpu":
-        with backends.kernels("cpu").using_instruction_set(request.param.name):
+        with using_instruction_set(request.param.name):
             yield request.param
     else:
         if request.param.interpreted:
@@ -73,7 +74,7 @@ def seeded_and_poisoned():
     """Fresh tensors and the kernels' scratch start as NaN, so that reading them shows."""
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)  # makes torch.empty fill with NaN
-    backends.kernels("cpu").poison_scratch(True)
+    extension.poison_scratch(True)
     yield
     torch.use_deterministic_algorithms(False)
 

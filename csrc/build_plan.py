@@ -1,0 +1,104 @@
+"""Compiles the kernels once for each instruction set and precision, and links them to one file."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import ninja
+
+SOURCES = Path(__file__).resolve().parent
+
+# No -ffast-math and no contraction: top-k needs a score's bits to be the same wherever it is made.
+COMMON_FLAGS = (
+    "-std=c++17 -O3 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -Wall -Wextra "
+    "-Wno-psabi"  # vectors never cross between builds, so their calling convention cannot matter
+)
+_AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt"
+_AVX512 = f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+# Plainest first: of two copies of a shared inline function, the linker keeps the earlier one.
+BUILDS = {
+    "": {"portable_float32": "", "portable_float64": ""},
+    "x86_64": {
+        "avx2_float32": _AVX2,
+        "avx2_float64": _AVX2,
+        "avx512_float32": _AVX512,
+        "avx512_float64": _AVX512,
+        "avx512_bfloat16": f"{_AVX512} -mavx512bf16",
+    },
+    "aarch64": {"neon_float32": "", "neon_float64": ""},
+}
+
+
+def build(
+    main: Path,
+    output: Path,
+    folder: Path,
+    main_flags: Sequence[str] = (),
+    link_flags: Sequence[str] = (),
+) -> None:
+    """Links `main` and the kernels into `output`, keeping objects in `folder`."""
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    if shutil.which(compiler[0]) is None:
+        raise SystemExit(
+            f"fasterattn needs a C++17 compiler (g++ or clang++), and {compiler[0]!r} was not "
+            "found: install one, or name it in CXX"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    driver = shlex.join([*compiler, *_openmp_flags(compiler, folder)])
+    user_flags = os.environ.get("CXXFLAGS", "")
+
+    units = {"main": (main.resolve(), shlex.join(main_flags))}
+    for source in sorted(SOURCES.glob("*.cpp")):
+        if source.name != "binding.cpp":
+            units[source.stem] = source, ""
+    for name, flags in (BUILDS[""] | BUILDS.get(_architecture(compiler), {})).items():
+        macros = [f"-DFASTERATTN_{part}" for part in name.upper().split("_")]
+        units[name] = (
+            SOURCES / "kernel/build.cpp",
+            f"{flags} -DFASTERATTN_BUILD={name} {' '.join(macros)}",
+        )
+
+    with open(folder / "build.ninja", "w") as file:
+        writer = ninja.Writer(file, width=10_000)
+        compile_flags = f"{COMMON_FLAGS} {shlex.quote(f'-I{SOURCES}')} {user_flags}"
+        writer.rule(
+            "compile",
+            ninja.escape(f"{driver} {compile_flags}") + " $flags -MD -MF $out.d -c $in -o $out",
+            description="compiling $out",
+            depfile="$out.d",
+            deps="gcc",
+        )
+        linker_flags = f"{shlex.join(link_flags)} {user_flags} {os.environ.get('LDFLAGS', '')}"
+        writer.rule(
+            "link",
+            f"{ninja.escape(driver)} $in {ninja.escape(linker_flags)} -o $out",
+            description="linking",
+        )
+        for name, (source, flags) in units.items():
+            writer.build(
+                f"{name}.o", "compile", str(source), variables={"flags": ninja.escape(flags)}
+            )
+        writer.build(str(output.resolve()), "link", [f"{name}.o" for name in units])
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or "ninja"
+    subprocess.run([program, "-C", str(folder)], check=True)
+
+
+def _architecture(compiler: Sequence[str]) -> str:
+    target = subprocess.run([*compiler, "-dumpmachine"], capture_output=True, text=True, check=True)
+    return target.stdout.split("-")[0].replace("arm64", "aarch64").replace("amd64", "x86_64")
+
+
+def _openmp_flags(compiler: Sequence[str], folder: Path) -> list[str]:
+    probe = subprocess.run(
+        [*compiler, "-fopenmp", "-xc++", "-", "-o", str(folder / "openmp_probe")],
+        input="#include <omp.h>\nint main() { return omp_get_max_threads(); }",
+        capture_output=True,
+        text=True,
+    )
+    if probe.returncode != 0:
+        print("warning: the compiler has no OpenMP, so fasterattn's kernels will use one thread")
+    return ["-fopenmp"] if probe.returncode == 0 else []

@@ -1,0 +1,83 @@
+#include "dispatch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <stdexcept>
+
+#include "strips.h"
+
+namespace fasterattn {
+
+extern const Kernels portable_float32, portable_float64;
+extern const Kernels avx2_float32, avx2_float64;
+extern const Kernels avx512_float32, avx512_float64, avx512_bfloat16;
+extern const Kernels neon_float32, neon_float64;
+
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* float32;  // also reads and writes the 16-bit types
+  const Kernels* float64;
+  const Kernels* bfloat16 = nullptr;  // multiplies pairs of bfloat16 natively
+};
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> found;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) {
+    found.push_back({"avx512_bf16", &avx512_float32, &avx512_float64, &avx512_bfloat16});
+  }
+  if (avx512) found.push_back({"avx512", &avx512_float32, &avx512_float64});
+  if (avx2) found.push_back({"avx2", &avx2_float32, &avx2_float64});
+#elif defined(__aarch64__)
+  found.push_back({"neon", &neon_float32, &neon_float64});
+#endif
+  found.push_back({"portable", &portable_float32, &portable_float64});
+  return found;
+}
+
+const std::vector<InstructionSet>& available() {
+  static const std::vector<InstructionSet> sets = detect();
+  return sets;
+}
+
+std::atomic<std::size_t> chosen{0};
+
+}  // namespace
+
+const std::vector<std::string>& instruction_sets() {
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> listed;
+    for (const InstructionSet& set : available()) listed.push_back(set.name);
+    return listed;
+  }();
+  return names;
+}
+
+void set_instruction_set(const std::string& name) {
+  const std::vector<std::string>& names = instruction_sets();
+  const auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::invalid_argument("cannot run instruction set " + name);
+  chosen = found - names.begin();
+}
+
+const std::string& instruction_set() { return available()[chosen].name; }
+
+const Kernels& kernels_for(const Problem& problem) {
+  const InstructionSet& set = available()[chosen];
+  if (problem.query.dtype == Dtype::kFloat64) return *set.float64;
+  // A few rows are bound by memory, and would not repay packing the keys in pairs.
+  const bool paired = set.bfloat16 && problem.query.dtype == Dtype::kBFloat16 &&
+                      problem.queries() * problem.group() > kFewRows;
+  return paired ? *set.bfloat16 : *set.float32;
+}
+
+}  // namespace fasterattn

@@ -1,0 +1,267 @@
+// The backward pass, dense and top-k. For each visible tile, with W the weights after dropout:
+//
+//   P  = exp(S - largest) / total     recomputed from the scores and the saved statistics
+//   dS = W * (dO . V) - P * (dO . O) + P * dlse
+//   dV += W' dO      dK += dS' Q      dQ += dS K
+//
+// Top-k only clears the bits of the scores below each row's threshold. A tile with few bits left
+// takes the sparse products.
+#pragma once
+
+#include "kernel/dense.h"
+#include "kernel/sparse_products.h"
+
+namespace fasterattn {
+namespace {
+
+// What the backward pass holds for one strip while it walks the tiles.
+struct StripGradient {
+  StripRows queries, output_grads;
+  Pairs query_pairs, output_grad_pairs;
+  Matrix stacked_queries, stacked_output_grads;
+  Matrix query_grads;
+  Real largest[kTile], reciprocal[kTile], threshold[kTile];
+  Real mean_grad[kTile];  // dO . O, the mean of dO . V under the weights
+  Real lse_grad[kTile];
+  Dropout dropout;
+  bool started;
+
+  void allocate(const Problem& problem, Scratch& scratch, int rows) {
+    queries = {scratch, rows, problem.features()};
+    output_grads = {scratch, rows, problem.value_features()};
+    query_pairs = {scratch, problem.features()};
+    output_grad_pairs = {scratch, problem.value_features()};
+    query_grads = take_matrix(scratch, rows, problem.features());
+  }
+
+  // `outputs` is scratch for the strip's rows of the output.
+  void start(const Problem& problem, const Results& results, const Gradients& gradients,
+             const Strip& strip, Matrix outputs) {
+    queries.load(problem.query, strip);
+    output_grads.load(gradients.output, strip);
+    stacked_queries = query_pairs.down_columns(queries.plain(), strip.rows());
+    stacked_output_grads = output_grad_pairs.down_columns(output_grads.plain(), strip.rows());
+    clear(query_grads, strip.rows(), problem.features());
+    dropout.start(problem, strip);
+
+    load_strip(results.output, strip, outputs);
+    for (int first = 0; first < strip.rows(); first += kLanes) {
+      const auto row = [&](int n) { return smaller(first + n, strip.rows() - 1); };
+      store(mean_grad + first,
+            dot_each([&](int n) { return output_grads.plain()[row(n)]; },
+                     [&](int n) { return outputs[row(n)]; }, padded(problem.value_features())));
+    }
+    strip.for_each_row([&](int r, Index head, Index row) {
+      const auto saved = [&](Statistic which) {
+        return *results.statistics.at<Real>(strip.sequence.batch, head, which,
+                                            strip.sequence.query_start + row);
+      };
+      largest[r] = saved(kLargest);
+      reciprocal[r] = saved(kTotal) == 0 ? 0 : 1 / saved(kTotal);
+      threshold[r] = saved(kThreshold);
+      lse_grad[r] = gradients.lse ? *query_row<Real>(gradients.lse, strip, head, row) : 0;
+    });
+    started = true;
+  }
+};
+
+class BackwardWorker {
+ public:
+  BackwardWorker(const Problem& problem, const Results& results, const Gradients& gradients,
+                 const Visibility& visibility, const BackwardSchedule& schedule, Index round)
+      : problem_(problem),
+        results_(results),
+        gradients_(gradients),
+        visibility_(visibility),
+        schedule_(schedule),
+        round_(round) {
+    for (int s = 0; s < schedule.shape().strips; ++s) strips_[s].allocate(problem, scratch_, rows_);
+  }
+
+  void operator()(Index task) {
+    schedule_.for_each_block(round_, task, [&](const Block& block) { run(block); });
+  }
+
+ private:
+  // Below one score in this many, visiting the kept keys one by one is faster than a dense product.
+  static constexpr int kSparseRatio = 4;
+
+  void run(const Block& block) {
+    for (int s = 0; s < block.count; ++s) strips_[s].started = false;
+    walk_tiles(
+        problem_, visibility_, block, [&](Index column) { enter(block.strips[0], column); },
+        [&](int s, const VisibleTile& tile, TileBits& bits) {
+          StripGradient& held = strips_[s];
+          if (!held.started) held.start(problem_, results_, gradients_, block.strips[s], outputs_);
+          visit(block.strips[s], held, tile, bits);
+        },
+        [&](Index column) { leave(block.strips[0], column); });
+    for (int s = 0; s < block.count; ++s) {
+      if (!strips_[s].started) continue;
+      block.strips[s].for_each_row([&](int r, Index head, Index row) {
+        add_row(strips_[s].query_grads[r], scale_, features_,
+                query_row<Real>(gradients_.query, block.strips[s], head, row));
+      });
+    }
+  }
+
+  void enter(const Strip& strip, Index column) {
+    const bool few_rows = has_few_rows(problem_, strip.sequence);
+    scorer_.enter(strip, column);
+    keys_.load(tile_rows(problem_.key, strip, column), few_rows);
+    values_.load(tile_rows(problem_.value, strip, column), few_rows);
+    clear(key_grads_, strip.sequence.keys_in(column), features_);
+    clear(value_grads_, strip.sequence.keys_in(column), value_features_);
+  }
+
+  void leave(const Strip& strip, Index column) {
+    const Sequence& sequence = strip.sequence;
+    for (int j = 0; j < sequence.keys_in(column); ++j) {
+      const Index key = sequence.key_start + column * kTile + j;
+      add_row(key_grads_[j], scale_, features_,
+              gradients_.key.at<Real>(sequence.batch, strip.key_head, key));
+      add_row(value_grads_[j], 1, value_features_,
+              gradients_.value.at<Real>(sequence.batch, strip.key_head, key));
+    }
+  }
+
+  void visit(const Strip& strip, const StripGradient& held, const VisibleTile& tile,
+             TileBits& bits) {
+    scorer_.score(strip, held.queries, tile, bits, weights_, slopes_);
+    if (problem_.top_k && !keep_top_k(held, bits)) return;
+    const bool sparse =
+        !kPaired && !bits.full && bits.population() * kSparseRatio < bits.count * kTile;
+
+    if (sparse) {
+      with_operand_type(problem_.value.dtype, [&](auto element) {
+        sparse_dots<decltype(element)>(held.output_grads.plain(), values_.keys(), bits,
+                                       score_grads_);
+      });
+    } else {
+      dot_with_keys(held.output_grads.operand(), values_, bits, 1, score_grads_);
+    }
+    if (problem_.dropout_p != 0) {
+      differentiate_softmax<true>(held, tile.column * kTile, bits.count);
+    } else {
+      differentiate_softmax<false>(held, tile.column * kTile, bits.count);
+    }
+    if (gradients_.bias) add_bias_grads(strip, tile.column);
+    if (slopes_.data) differentiate_softcap(bits.count);
+
+    const auto add = sparse ? sparse_weighted_sums : dense_weighted_sums;
+    const TileBits by_key = bits.transposed(strip.sequence.keys_in(tile.column));
+    add(flipped(pairs_.down_columns(weights_, bits.count)), held.stacked_output_grads,
+        value_features_, by_key, value_grads_);
+    add(flipped(pairs_.down_columns(score_grads_, bits.count)), held.stacked_queries, features_,
+        by_key, key_grads_);
+    add(as_is(pairs_.along_rows(score_grads_, bits.count)), keys_.rows(), features_, bits,
+        held.query_grads);
+  }
+
+  static void dense_weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits,
+                                  Matrix result) {
+    weighted_sums<Update::kAdd>(weights, rows, width, bits, result);
+  }
+
+  // False if the tile has no key left.
+  bool keep_top_k(const StripGradient& held, TileBits& bits) const {
+    for (int r = 0; r < bits.count; ++r) {
+      std::uint64_t kept = 0;
+      FASTERATTN_UNROLL
+      for (int at = 0; at < kTile; at += kLanes) {
+        const LaneBits reach = not_below(load(weights_[r] + at), splat(held.threshold[r]));
+        kept |= std::uint64_t{reach} << at;
+      }
+      bits.rows[r] &= kept;
+    }
+    bits.full = false;
+    Scorer::hide(bits, weights_);
+    return bits.any_of(0, bits.count) != 0;
+  }
+
+  // Turns the scores into W, and dO . V into dS.
+  template <bool kDropout>
+  void differentiate_softmax(const StripGradient& held, Index first_key, int rows) const {
+    const Real keep_scale = Dropout::keep_scale(problem_);
+    for (int r = 0; r < rows; ++r) {
+      const Real largest = held.largest[r], reciprocal = held.reciprocal[r];
+      const Real mean_grad = held.mean_grad[r], lse_grad = held.lse_grad[r];
+      Real *const weights = weights_[r], *const grads = score_grads_[r];
+      FASTERATTN_UNROLL
+      for (int at = 0; at < kTile; at += kLanes) {
+        const Vec score = load(weights + at);
+        const Vec weight = exp_nonpositive(score - largest) * reciprocal;
+        Vec dropped = weight, weight_grad = load(grads + at);
+        if constexpr (kDropout) {
+          const Vec factor = held.dropout.keeps(r, first_key + at) ? splat(keep_scale) : Vec{};
+          dropped *= factor;
+          weight_grad *= factor;
+        }
+        store(weights + at, dropped);
+        // A key with all the weight is its row's mean. Saying so leaves an exact 0, where two
+        // roundings of the same sum would leave noise.
+        const Vec excess = weight_grad - (weight == 1 ? weight_grad : splat(mean_grad));
+        // For a hidden key, dO . V is undefined.
+        store(grads + at, score == -kInfinity ? Vec{} : weight * (excess + lse_grad));
+      }
+    }
+  }
+
+  void differentiate_softcap(int rows) const {
+    for (int r = 0; r < rows; ++r) {
+      for (int at = 0; at < kTile; at += kLanes) {
+        const Vec grad = load(score_grads_[r] + at);
+        store(score_grads_[r] + at, grad == 0 ? grad : grad * load(slopes_[r] + at));
+      }
+    }
+  }
+
+  void add_bias_grads(const Strip& strip, Index column) const {
+    const View& bias = gradients_.bias;
+    const Index copy = strip.sequence.batch % bias.size[0];
+    strip.for_each_row([&](int r, Index head, Index row) {
+      Real* to = bias.at<Real>(copy, head, row, column * kTile);
+      if (bias.size[3] > 1) return add_row(score_grads_[r], 1, strip.sequence.keys_in(column), to);
+      Vec sum{};
+      for (int at = 0; at < kTile; at += kLanes) sum += load(score_grads_[r] + at);
+      *to += reduce<Sum>(sum);
+    });
+  }
+
+  const Problem& problem_;
+  const Results& results_;
+  const Gradients& gradients_;
+  const Visibility& visibility_;
+  const BackwardSchedule& schedule_;
+  const Index round_;
+  const Index features_ = problem_.features(), value_features_ = problem_.value_features();
+  const Real scale_ = static_cast<Real>(problem_.scale);
+  const int rows_ = schedule_.shape().rows;
+
+  Scratch scratch_;
+  Scorer scorer_{problem_, scratch_};
+  StackedTile keys_{scratch_, features_};
+  DottedTile values_{scratch_, value_features_};
+  const Matrix outputs_ = take_matrix(scratch_, rows_, value_features_);
+  const Matrix weights_ = take_matrix(scratch_, rows_, kTile);
+  const Matrix score_grads_ = take_matrix(scratch_, rows_, kTile);
+  const Matrix slopes_ = problem_.softcap != 0 ? take_matrix(scratch_, rows_, kTile) : Matrix{};
+  const Matrix key_grads_ = take_matrix(scratch_, kTile, features_);
+  const Matrix value_grads_ = take_matrix(scratch_, kTile, value_features_);
+  const Pairs pairs_{scratch_, kTile};
+  StripGradient strips_[kMostStrips];
+};
+
+inline void backward(const Problem& problem, const Results& results, const Gradients& gradients) {
+  const Visibility visibility(problem);
+  const BackwardSchedule schedule(problem, gradients.bias,
+                                  block_that_fits(problem.features() + problem.value_features()));
+  for (Index round = 0; round < schedule.rounds(); ++round) {
+    run_tasks(useful_threads(problem), schedule.tasks(), [&] {
+      return BackwardWorker(problem, results, gradients, visibility, schedule, round);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace fasterattn

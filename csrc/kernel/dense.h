@@ -1,0 +1,139 @@
+// The dense forward pass: for each visible tile, score, update the softmax, add the values.
+#pragma once
+
+#include "kernel/dropout.h"
+#include "kernel/scores.h"
+#include "kernel/softmax.h"
+#include "parallel.h"
+#include "schedule.h"
+
+namespace fasterattn {
+namespace {
+
+// A block's own rows should take no more of a second-level cache than this.
+constexpr Index kBlockBytes = 256 << 10;
+
+inline BlockShape block_that_fits(Index reals_per_row) {
+  const Index strips = kBlockBytes / (kTile * sizeof(Real) * larger<Index>(reals_per_row, 1));
+  return {static_cast<int>(smaller<Index>(larger<Index>(strips, 2), kMostStrips)), kTile};
+}
+
+inline void write_output(const Problem& problem, const Results& results, const Strip& strip,
+                         const RunningSoftmax& softmax) {
+  const Real keep_scale = Dropout::keep_scale(problem);
+  strip.for_each_row([&](int r, Index head, Index row) {
+    const Real factor =
+        finish_row(problem, results, strip, head, row, {softmax.largest[r], softmax.total[r]});
+    store_row(softmax.sums[r], factor * keep_scale, problem.value_features(), results.output.dtype,
+              query_row(results.output, strip, head, row));
+  });
+}
+
+class DenseWorker {
+ public:
+  // If the schedule splits the keys, each task leaves its softmax in its entry of `pieces`.
+  DenseWorker(const Problem& problem, const Results& results, const Visibility& visibility,
+              const ForwardSchedule& schedule, const RunningSoftmax& pieces)
+      : problem_(problem),
+        results_(results),
+        visibility_(visibility),
+        schedule_(schedule),
+        shape_(schedule.shape()),
+        softmaxes_(schedule.pieces() > 1
+                       ? pieces
+                       : RunningSoftmax::take(scratch_, shape_.strips, shape_.rows,
+                                              problem.value_features())),
+        scorer_(problem, scratch_),
+        values_(scratch_, problem.value_features()),
+        weights_(take_matrix(scratch_, shape_.rows, kTile)),
+        paired_weights_(scratch_, kTile) {
+    for (int s = 0; s < shape_.strips; ++s)
+      queries_[s] = {scratch_, shape_.rows, problem.features()};
+  }
+
+  void operator()(Index task) {
+    Block block;
+    schedule_.describe(task, block);
+    const bool whole = schedule_.pieces() == 1;
+    const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task, shape_.rows); };
+    for (int s = 0; s < block.count; ++s) {
+      queries_[s].load(problem_.query, block.strips[s]);
+      dropouts_[s].start(problem_, block.strips[s]);
+      softmax(s).reset(block.strips[s].rows(), problem_.value_features());
+    }
+    const Strip& first = block.strips[0];
+    walk_tiles(
+        problem_, visibility_, block,
+        [&](Index column) {
+          scorer_.enter(first, column);
+          values_.load(tile_rows(problem_.value, first, column),
+                       block.count == 1 && first.rows() <= kProductRows);
+        },
+        [&](int s, const VisibleTile& tile, const TileBits& bits) {
+          scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
+          accumulate(softmax(s), dropouts_[s], tile.column * kTile, bits);
+        },
+        [](Index) {});
+    for (int s = 0; s < block.count && whole; ++s) {
+      write_output(problem_, results_, block.strips[s], softmax(s));
+    }
+  }
+
+ private:
+  void accumulate(const RunningSoftmax& softmax, const Dropout& dropout, Index first_key,
+                  const TileBits& bits) {
+    Real rescale[kTile];
+    softmax.update(weights_, bits.count, rescale);
+    for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
+      FASTERATTN_UNROLL
+      for (int at = 0; at < kTile; at += kLanes) {
+        store(weights_[r] + at, dropout.keeps(r, first_key + at) ? load(weights_[r] + at) : Vec{});
+      }
+    }
+    weighted_sums<Update::kRescale>(as_is(paired_weights_.along_rows(weights_, bits.count)),
+                                    values_.rows(), problem_.value_features(), bits, softmax.sums,
+                                    rescale);
+  }
+
+  const Problem& problem_;
+  const Results& results_;
+  const Visibility& visibility_;
+  const ForwardSchedule& schedule_;
+  const BlockShape shape_;
+  Scratch scratch_;
+  const RunningSoftmax softmaxes_;
+  Scorer scorer_;
+  StackedTile values_;
+  const Matrix weights_;
+  const Pairs paired_weights_;
+  StripRows queries_[kMostStrips];
+  Dropout dropouts_[kMostStrips];
+};
+
+inline void dense_forward(const Problem& problem, const Results& results) {
+  const Index width = problem.value_features();
+  const Visibility visibility(problem);
+  const ForwardSchedule schedule(problem, block_that_fits(problem.features() + width), true);
+  const int threads = useful_threads(problem), rows = schedule.shape().rows;
+  const Index count = schedule.pieces();
+  Scratch scratch;
+  const RunningSoftmax pieces =
+      count > 1 ? RunningSoftmax::take(scratch, schedule.tasks(), rows, width) : RunningSoftmax{};
+  run_tasks(threads, schedule.tasks(),
+            [&] { return DenseWorker(problem, results, visibility, schedule, pieces); });
+  if (count == 1) return;
+
+  const auto merge_pieces = [&](Index strip) {
+    Block block;
+    schedule.describe(strip * count, block);
+    const RunningSoftmax merged = pieces.nth(strip * count, rows);
+    for (Index n = 1; n < count; ++n) {
+      merged.merge(pieces.nth(strip * count + n, rows), block.strips[0].rows(), width);
+    }
+    write_output(problem, results, block.strips[0], merged);
+  };
+  run_tasks(threads, schedule.tasks() / count, [&] { return merge_pieces; });
+}
+
+}  // namespace
+}  // namespace fasterattn

@@ -1,0 +1,116 @@
+// Matrices of Real in scratch, and the copies between them and the caller's tensors.
+#pragma once
+
+#include "scratch.h"
+#include "simd/memory.h"
+#include "strips.h"
+
+namespace fasterattn {
+namespace {
+
+// Operand elements in one Real.
+constexpr int kPack = kPaired ? 2 : 1;
+
+// Rows are padded with zeros to this, so that no loop over features has a tail.
+constexpr Index padded(Index width) { return round_up(width, kLanes * kPack); }
+
+struct Matrix {
+  Real* data;
+  Index stride;
+
+  Real* operator[](Index row) const { return data + row * stride; }
+};
+
+inline Matrix take_matrix(Scratch& scratch, Index rows, Index width) {
+  // Rows that are a multiple of 512 bytes apart would use only some of the cache's sets.
+  constexpr Index kLine = 64 / sizeof(Real);
+  const Index stride = padded(width) + (padded(width) % (8 * kLine) == 0 ? kLine : 0);
+  return {scratch.take<Real>(rows * stride), stride};
+}
+
+inline void fill(Real* row, Index width, Real value) {
+  for (Index at = 0; at < width; at += kLanes) store(row + at, splat(value));
+}
+
+inline void clear(Matrix matrix, int rows, Index width) {
+  fill(matrix.data, width ? rows * matrix.stride : 0, 0);
+}
+
+// Consecutive keys or values, where the caller keeps them.
+struct KeyRows {
+  const char* data;
+  Index stride;  // in bytes
+  Index count, width;
+  Dtype dtype;
+
+  template <class T>
+  const T* row(Index key) const {
+    return reinterpret_cast<const T*>(data + key * stride);
+  }
+};
+
+inline KeyRows key_rows(const View& tensor, const Strip& strip, Index first, Index count) {
+  return {tensor.at(strip.sequence.batch, strip.key_head, strip.sequence.key_start + first),
+          tensor.stride[2], count, tensor.size[3], tensor.dtype};
+}
+
+inline KeyRows tile_rows(const View& tensor, const Strip& strip, Index column) {
+  return key_rows(tensor, strip, column * kTile, strip.sequence.keys_in(column));
+}
+
+// A row of a tensor that is indexed like the query.
+template <class T = char>
+T* query_row(const View& tensor, const Strip& strip, Index head, Index row) {
+  return tensor.at<T>(strip.sequence.batch, head, strip.sequence.query_start + row);
+}
+
+template <class T>
+FASTERATTN_INLINE void load_row(const char* from, Index stride, Index width, Real* to) {
+  Index at = 0;
+  if (stride == sizeof(T)) {
+    for (; at + kLanes <= width; at += kLanes) {
+      store(to + at, load(reinterpret_cast<const T*>(from) + at));
+    }
+  }
+  for (; at < padded(width); at += kLanes) {
+    store(to + at, at < width ? load_strided<T>(from + at * stride, stride, width - at) : Vec{});
+  }
+}
+
+inline void load_strip(const View& tensor, const Strip& strip, Matrix to) {
+  with_operand_type(tensor.dtype, [&](auto element) {
+    strip.for_each_row([&](int r, Index head, Index row) {
+      load_row<decltype(element)>(query_row(tensor, strip, head, row), tensor.stride[3],
+                                  tensor.size[3], to[r]);
+    });
+  });
+}
+
+inline void load_keys(const KeyRows& keys, Matrix to) {
+  with_operand_type(keys.dtype, [&](auto element) {
+    for (Index j = 0; j < keys.count; ++j) {
+      load_row<decltype(element)>(keys.row<char>(j), sizeof(element), keys.width, to[j]);
+    }
+  });
+}
+
+// to = from * factor, in the operands' dtype. A factor of 0 gives zeros whatever `from` holds.
+inline void store_row(const Real* from, Real factor, Index width, Dtype dtype, char* to) {
+  with_operand_type(dtype, [&](auto element) {
+    for (Index at = 0; at < width; at += kLanes) {
+      const Vec values = factor == 0 ? Vec{} : load(from + at) * factor;
+      store(reinterpret_cast<decltype(element)*>(to) + at, values, width - at);
+    }
+  });
+}
+
+// to += from * factor
+FASTERATTN_INLINE void add_row(const Real* from, Real factor, Index width, Real* to) {
+  for (Index at = 0; at < width; at += kLanes) {
+    const Vec sum = multiply_add(load(from + at), splat(factor), load(to + at, width - at));
+    store(to + at, sum, width - at);
+  }
+}
+
+}  // namespace
+}  // namespace fasterattn

@@ -1,0 +1,142 @@
+// The forms that the products take their operands in.
+//
+// A paired build multiplies two bfloat16 at a time along the summed axis, so its operands have
+// neighbours along that axis packed into one Real. In other builds, pairing does nothing.
+#pragma once
+
+#include "kernel/matrix.h"
+
+namespace fasterattn {
+namespace {
+
+// Holds a matrix of up to kTile rows once it has been paired.
+class Pairs {
+ public:
+  Pairs() = default;
+#if defined(FASTERATTN_BFLOAT16)
+  Pairs(Scratch& scratch, Index width)
+      : width_(width), pairs_(take_matrix(scratch, kTile, width)) {}
+
+  // For a product that sums along each row.
+  Matrix along_rows(Matrix from, int rows) const {
+    for (int r = 0; r < rows; ++r) {
+      for (Index at = 0; at < width_; at += 2 * kLanes) {
+        store(pairs_[r] + at / 2, pair_in_order(load(from[r] + at), load(from[r] + at + kLanes)));
+      }
+    }
+    return pairs_;
+  }
+
+  // For a product that sums down each column.
+  Matrix down_columns(Matrix from, int rows) const {
+    for (int r = 0; r < rows; r += 2) {
+      for (Index at = 0; at < width_; at += kLanes) {
+        const Vec below = r + 1 < rows ? load(from[r + 1] + at) : Vec{};
+        store(pairs_[r / 2] + at, pair_by_lane(load(from[r] + at), below));
+      }
+    }
+    return pairs_;
+  }
+
+ private:
+  Index width_ = 0;
+  Matrix pairs_{};
+#else
+  Pairs(Scratch&, Index) {}
+  Matrix along_rows(Matrix from, int) const { return from; }
+  Matrix down_columns(Matrix from, int) const { return from; }
+#endif
+};
+
+// A tile of keys or values, one to a row: the right operand of a weighted sum of them.
+class StackedTile {
+ public:
+  StackedTile(Scratch& scratch, Index width)
+      : copy_(take_matrix(scratch, kTile, width)), pairs_(scratch, width) {}
+
+  // A tile that will be read only `once` is not worth copying for the cache's sake.
+  void load(const KeyRows& keys, bool once) {
+    const bool usable = (keys.dtype == Dtype::kFloat32 || keys.dtype == Dtype::kFloat64) &&
+                        keys.width == padded(keys.width);
+    const bool compact = keys.stride == copy_.stride * Index{sizeof(Real)} &&
+                         reinterpret_cast<std::uintptr_t>(keys.data) % kVectorBytes == 0;
+    if (usable && (once || compact)) {
+      rows_ = {const_cast<Real*>(keys.row<Real>(0)), keys.stride / Index{sizeof(Real)}};
+    } else {
+      load_keys(keys, copy_);
+      rows_ = pairs_.down_columns(copy_, static_cast<int>(keys.count));
+    }
+  }
+
+  Matrix rows() const { return rows_; }
+
+ private:
+  Matrix copy_, rows_{};
+  Pairs pairs_;
+};
+
+// Writes up to kTile keys, one to a column, as [depth, kTile]. Columns up to the next whole vector
+// repeat the last key.
+template <class T>
+void transpose_keys(const KeyRows& keys, Real* to) {
+  for (Index first = 0; first < keys.count; first += kLanes) {
+    for (Index at = 0; at < keys.width; at += kLanes * kPack) {
+      Vec square[kLanes];
+      const auto load_square = [&](Index width) {
+        FASTERATTN_UNROLL
+        for (int n = 0; n < kLanes; ++n) {
+          const T* from = keys.row<T>(smaller(first + n, keys.count - 1)) + at;
+          if constexpr (kPaired) {
+            load_first(square[n], from, static_cast<int>(width * sizeof(T)));
+          } else {
+            square[n] = load(from, width);
+          }
+        }
+      };
+      if (keys.width - at >= kLanes * kPack) {
+        load_square(kLanes * kPack);
+      } else {
+        load_square(keys.width - at);
+      }
+      transpose(square);
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(to + (at / kPack + n) * kTile + first, square[n]);
+    }
+  }
+}
+
+// A tile of keys or values as the right operand of dot products with them.
+class DottedTile {
+ public:
+  DottedTile(Scratch& scratch, Index width)
+      : transposed_(scratch.take<Real>(padded(width) / kPack * kTile)) {}
+
+  // For `few_rows` the keys are read where they are.
+  void load(const KeyRows& keys, bool few_rows) {
+    keys_ = keys;
+    in_place_ = few_rows && !kPaired;
+    ready_ = false;
+  }
+
+  const KeyRows& keys() const { return keys_; }
+  bool in_place() const { return in_place_; }
+
+  // Made on first use: sparse gradients never ask for it.
+  Matrix transposed() {
+    if (!ready_) {
+      with_operand_type(keys_.dtype, [&](auto element) {
+        transpose_keys<decltype(element)>(keys_, transposed_);
+      });
+    }
+    ready_ = true;
+    return {transposed_, kTile};
+  }
+
+ private:
+  Real* transposed_;
+  KeyRows keys_{};
+  bool in_place_ = false, ready_ = false;
+};
+
+}  // namespace
+}  // namespace fasterattn

@@ -1,0 +1,122 @@
+// The two products of attention, for one tile: rows dotted with keys, and weighted sums of rows.
+// Both take the tile's bits, and leave out what they can of the work that those hide.
+#pragma once
+
+#include "kernel/operands.h"
+#include "kernel/register_tile.h"
+#include "kernel/tile_bits.h"
+
+namespace fasterattn {
+namespace {
+
+constexpr int kPanel = kProductVectors * kLanes;  // columns of one register tile
+
+// Cuts a tile's rows into register tiles, and notes which keys each of those sees.
+struct RowGroups {
+  struct Group {
+    int first, rows;
+    int first_key, end_key;  // both 0 if it sees none
+  };
+  Group groups[kTile];
+  int count = 0;
+
+  explicit RowGroups(const TileBits& bits) {
+    for (int first = 0; first < bits.count; ++count) {
+      // A last group of one or two rows would be bound by latency, so the last two share evenly.
+      const int rest = bits.count - first;
+      const int rows = rest <= kProductRows ? rest : smaller(kProductRows, (rest + 1) / 2);
+      const std::uint64_t seen = bits.full ? kAllKeys : bits.any_of(first, rows);
+      groups[count] = {first, rows, seen ? lowest_bit(seen) : 0, seen ? past_highest_bit(seen) : 0};
+      first += rows;
+    }
+  }
+
+  const Group* begin() const { return groups; }
+  const Group* end() const { return groups + count; }
+};
+
+// Lane n is the dot product of `left(n)`, which is padded, with `right(n)`.
+template <class Left, class Right>
+FASTERATTN_INLINE Vec dot_each(const Left& left, const Right& right, Index width) {
+  constexpr int kChains = kLanes < 4 ? kLanes : 4;  // enough to hide a multiply-add's latency
+  Vec sums[kLanes];
+  FASTERATTN_UNROLL
+  for (int first = 0; first < kLanes; first += kChains) {
+    Vec chains[kChains] = {};
+    const auto step = [&](Index at, Index count) {
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kChains; ++n) {
+        chains[n] =
+            multiply_add(load(left(first + n) + at), load(right(first + n) + at, count), chains[n]);
+      }
+    };
+    Index at = 0;
+    for (; at + kLanes <= width; at += kLanes) step(at, kLanes);
+    if (at < width) step(at, width - at);
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kChains; ++n) sums[first + n] = chains[n];
+  }
+  return reduce_each<Sum>(sums);
+}
+
+template <class T>
+void dot_in_place(Matrix rows, const KeyRows keys, const TileBits& bits, Real scale,
+                  Matrix result) {
+  for (Index first = 0; first < keys.count; first += kLanes) {
+    const T* each[kLanes];
+    for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
+    for (int r = 0; r < bits.count; ++r) {
+      if (!(bits.rows[r] >> first & keys_before(kLanes))) continue;
+      const Vec dots =
+          dot_each([&](int) { return rows[r]; }, [&](int n) { return each[n]; }, keys.width);
+      store(result[r] + first, dots * scale);
+    }
+  }
+}
+
+// result[r][j] = scale * dot(rows[r], key j). Where the bit is clear, the result is undefined.
+inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, Real scale,
+                          Matrix result) {
+  if (tile.in_place()) {
+    return with_operand_type(tile.keys().dtype, [&](auto element) {
+      dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result);
+    });
+  }
+  const Matrix keys = tile.transposed();
+  const Index depth = ceil_div(tile.keys().width, kPack);
+  for (const RowGroups::Group& group : RowGroups(bits)) {
+    for (int at = group.first_key / kLanes * kLanes; at < group.end_key; at += kPanel) {
+      const Product product{as_is({rows[group.first], rows.stride}),
+                            {keys.data + at, keys.stride},
+                            {result[group.first] + at, result.stride},
+                            depth,
+                            &scale};
+      const int vectors = static_cast<int>(ceil_div(group.end_key - at, kLanes));
+      multiply<Update::kScale>(product, group.rows, smaller(vectors, kProductVectors));
+    }
+  }
+}
+
+// Updates result[r] with the sum over j of weights(r, j) * rows[j]. Where the bit is clear, the
+// weight must be 0.
+template <Update kUpdate>
+void weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits, Matrix result,
+                   const Real* factors = nullptr) {
+  const RowGroups groups(bits);
+  for (Index at = 0; at < width; at += kPanel) {
+    const int vectors = static_cast<int>(ceil_div(smaller<Index>(width - at, kPanel), kLanes));
+    for (const RowGroups::Group& group : groups) {
+      const Index first = group.first_key / kPack;
+      const Product product{
+          {weights.at(group.first, first), weights.row_stride, weights.depth_stride},
+          {rows[first] + at, rows.stride},
+          {result[group.first] + at, result.stride},
+          ceil_div(group.end_key, kPack) - first,
+          factors ? factors + group.first : nullptr};
+      multiply<kUpdate>(product, group.rows, vectors);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fasterattn

@@ -1,0 +1,133 @@
+// Softmax: over tiles as they come, over a whole row at once, and its last step for either.
+#pragma once
+
+#include "kernel/matrix.h"
+#include "simd/math.h"
+
+namespace fasterattn {
+namespace {
+
+struct RowStatistics {
+  Real largest;  // kLowest rather than -inf for an empty row, so that subtracting it gives no NaN
+  Real total;    // of exp(score - largest)
+  Real threshold = kLowest;
+};
+
+// Adds the sink and records the statistics. Returns what turns the row's exp(score - largest) into
+// weights: 0 if it is empty.
+FASTERATTN_INLINE Real finish_row(const Problem& problem, const Results& results,
+                                  const Strip& strip, Index head, Index row,
+                                  RowStatistics statistics) {
+  Real rescale = statistics.total == 0 ? 0 : 1;
+  if (problem.sinks) {
+    const Real sink = *problem.sinks.at<Real>(head), largest = larger(statistics.largest, sink);
+    rescale *= exp_nonpositive(statistics.largest - largest);
+    statistics.total = statistics.total * rescale + exp_nonpositive(sink - largest);
+    statistics.largest = largest;
+  }
+  if (results.statistics) {
+    const auto entry = [&](Statistic which) -> Real& {
+      return *results.statistics.at<Real>(strip.sequence.batch, head, which,
+                                          strip.sequence.query_start + row);
+    };
+    entry(kLargest) = statistics.largest;
+    entry(kTotal) = statistics.total;
+    entry(kThreshold) = statistics.threshold;
+  }
+  return statistics.total == 0 ? 0 : rescale / statistics.total;
+}
+
+// Replaces `count` scores, padded with -inf to whole vectors, by exp(score - largest), or by 0 if
+// they are below the threshold.
+inline RowStatistics exponentiate_row(Real* scores, Index count, Real threshold) {
+  Vec largest_lanes = splat(kLowest);
+  for (Index at = 0; at < count; at += kLanes)
+    largest_lanes = larger(load(scores + at), largest_lanes);
+  const Real largest = reduce<Largest>(largest_lanes);
+  Vec total{};
+  for (Index at = 0; at < count; at += kLanes) {
+    const Vec score = load(scores + at);
+    const Vec weight = score < threshold ? Vec{} : exp_nonpositive(score - largest);
+    store(scores + at, weight);
+    total += weight;
+  }
+  return {largest, reduce<Sum>(total), threshold};
+}
+
+// A strip's softmax over the tiles so far, and the sums of values under those weights.
+struct RunningSoftmax {
+  Real *largest, *total;  // one for each row, padded to whole vectors
+  Matrix sums;
+
+  static RunningSoftmax take(Scratch& scratch, Index strips, int rows, Index width) {
+    Real* statistics = scratch.take<Real>(2 * strips * padded(rows));
+    return {statistics, statistics + strips * padded(rows),
+            take_matrix(scratch, strips * rows, width)};
+  }
+
+  // The n-th of those that were taken together.
+  RunningSoftmax nth(Index n, int rows) const {
+    return {largest + n * padded(rows), total + n * padded(rows), {sums[n * rows], sums.stride}};
+  }
+
+  void reset(int rows, Index width) const {
+    fill(largest, rows, kLowest);
+    fill(total, rows, 0);
+    clear(sums, rows, width);
+  }
+
+  // Replaces a tile's scores by exp(score - largest). `rescale` receives, for each row, the factor
+  // that brings its sums to the new largest score.
+  void update(Matrix scores, int rows, Real* rescale) const {
+    for (int first = 0; first < rows; first += kLanes) {
+      const int count = smaller(kLanes, rows - first);
+      Vec each[kLanes];
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        const Real* row = scores[first + smaller(n, count - 1)];
+        each[n] = load(row);
+        FASTERATTN_UNROLL
+        for (int at = kLanes; at < kTile; at += kLanes) each[n] = larger(each[n], load(row + at));
+      }
+      const Vec before = load(largest + first), after = larger(reduce_each<Largest>(each), before);
+      const Vec factor = exp_nonpositive(before - after);
+      store(largest + first, after);
+      store(rescale + first, factor);
+
+      Vec totals[kLanes];
+      for (int n = 0; n < kLanes; ++n) {
+        totals[n] = n < count ? exponentiate(scores[first + n], largest[first + n]) : Vec{};
+      }
+      store(total + first, multiply_add(load(total + first), factor, reduce_each<Sum>(totals)));
+    }
+  }
+
+  // Takes in the same rows' softmax over other keys.
+  void merge(const RunningSoftmax& other, int rows, Index width) const {
+    for (int r = 0; r < rows; ++r) {
+      const Real both = larger(largest[r], other.largest[r]);
+      const Real mine = exp_nonpositive(largest[r] - both);
+      const Real theirs = exp_nonpositive(other.largest[r] - both);
+      largest[r] = both;
+      total[r] = total[r] * mine + other.total[r] * theirs;
+      for (Index at = 0; at < width; at += kLanes) {
+        store(sums[r] + at, load(sums[r] + at) * mine + load(other.sums[r] + at) * theirs);
+      }
+    }
+  }
+
+ private:
+  static FASTERATTN_INLINE Vec exponentiate(Real* row, Real shift) {
+    Vec sum;
+    FASTERATTN_UNROLL
+    for (int at = 0; at < kTile; at += kLanes) {
+      const Vec weight = exp_nonpositive(load(row + at) - shift);
+      store(row + at, weight);
+      sum = at == 0 ? weight : sum + weight;
+    }
+    return sum;
+  }
+};
+
+}  // namespace
+}  // namespace fasterattn

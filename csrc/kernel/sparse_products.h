@@ -1,0 +1,106 @@
+// The products of products.h for few, scattered keys. Their work follows the keys that are kept.
+#pragma once
+
+#include "kernel/products.h"
+
+namespace fasterattn {
+namespace {
+
+template <int kVectors, class Use>
+FASTERATTN_INLINE void with_constant(Index count, const Use& use) {
+  if constexpr (kVectors > 1) {
+    if (count < kVectors) return with_constant<kVectors - 1>(count, use);
+  }
+  use(std::integral_constant<int, kVectors>{});
+}
+
+// Calls `use(at, vectors)` for panels that cover `count` vectors; `vectors` is a constant.
+template <class Use>
+FASTERATTN_INLINE void for_each_panel(Index count, const Use& use) {
+  constexpr int kMostVectors = 8;  // accumulators that leave room in any register file
+  for (Index first = 0; first < count; first += kMostVectors) {
+    with_constant<kMostVectors>(count - first, [&](auto vectors) { use(first * kLanes, vectors); });
+  }
+}
+
+// result[r][j] = dot(rows[r], key j), where the bit is set.
+template <class T>
+void sparse_dots(Matrix rows, const KeyRows keys, const TileBits& bits, Matrix result) {
+  std::uint32_t pairs[kTile * kTile + kLanes];  // r * kTile + j
+  int count = 0;
+  for (int r = 0; r < bits.count; ++r) {
+    FASTERATTN_UNROLL
+    for (int at = 0; at < kTile; at += kLanes) {
+      const auto chosen = static_cast<LaneBits>(bits.rows[r] >> at & keys_before(kLanes));
+      store_chosen(pairs + count, lane_numbers<std::uint32_t>() + (r * kTile + at), chosen);
+      count += count_bits(chosen);
+    }
+  }
+  for (int n = count; n % kLanes != 0; ++n) pairs[n] = pairs[0];
+  for (int first = 0; first < count; first += kLanes) {
+    const std::uint32_t* pair = pairs + first;
+    const Vec dots = dot_each([&](int n) { return rows[pair[n] / kTile]; },
+                              [&](int n) { return keys.row<T>(pair[n] % kTile); }, keys.width);
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kLanes; ++n) result[pair[n] / kTile][pair[n] % kTile] = dots[n];
+  }
+}
+
+// result[r] += the sum of weights(r, j) * rows[j] over the set bits.
+inline void sparse_weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits,
+                                 Matrix result) {
+  for_each_panel(ceil_div(width, kLanes), [&](Index at, auto vectors) {
+    constexpr int kVectors = vectors;
+    for (int r = 0; r < bits.count; ++r) {
+      if (!bits.rows[r]) continue;
+      Vec sums[kVectors] = {};
+      for (std::uint64_t rest = bits.rows[r]; rest; rest &= rest - 1) {
+        const int j = lowest_bit(rest);
+        const Vec weight = splat(*weights.at(r, j));
+        FASTERATTN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] = multiply_add(weight, load(rows[j] + at + v * kLanes), sums[v]);
+        }
+      }
+      FASTERATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        Real* to = result[r] + at + v * kLanes;
+        store(to, load(to) + sums[v]);
+      }
+    }
+  });
+}
+
+// result = the sum of weights[n] * (row keys[n] of `values`).
+template <class T>
+void gathered_sum(const Real* weights, const std::uint32_t* keys, Index count, const KeyRows values,
+                  Real* result) {
+  // Short runs, each summed from zero, keep the rounding error of a long list down.
+  constexpr Index kRun = 256;
+  fill(result, values.width, 0);
+  for (Index first = 0; first < count; first += kRun) {
+    const Index end = smaller(first + kRun, count);
+    const auto add_panel = [&](Index at, auto vectors, Index lanes) {
+      constexpr int kVectors = vectors;
+      Vec sums[kVectors] = {};
+      for (Index n = first; n < end; ++n) {
+        const T* row = values.row<T>(keys[n]) + at;
+        FASTERATTN_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] = multiply_add(splat(weights[n]), load(row + v * kLanes, lanes), sums[v]);
+        }
+      }
+      FASTERATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(result + at + v * kLanes, load(result + at + v * kLanes) + sums[v]);
+      }
+    };
+    const Index tail = values.width % kLanes;
+    for_each_panel(values.width / kLanes,
+                   [&](Index at, auto vectors) { add_panel(at, vectors, kLanes); });
+    if (tail) add_panel(values.width - tail, std::integral_constant<int, 1>{}, tail);
+  }
+}
+
+}  // namespace
+}  // namespace fasterattn

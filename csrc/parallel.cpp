@@ -1,0 +1,87 @@
+#include "parallel.h"
+
+#include <atomic>
+#include <cfenv>
+#include <exception>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace fasterattn {
+
+struct TaskQueue {
+  Index count;
+  std::atomic<Index> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure{};
+};
+
+namespace {
+
+// Subnormal weights would slow some processors a hundredfold. Setting the whole state, rounding
+// included, also keeps the bits from depending on which thread ran a task.
+class KernelFloatingPoint {
+#if defined(__x86_64__)
+ public:
+  KernelFloatingPoint() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
+  ~KernelFloatingPoint() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#else
+ public:
+  KernelFloatingPoint() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+#if defined(__aarch64__)
+    constexpr std::uint64_t kFlushToZero = 1 << 24;
+    asm volatile("msr fpcr, %0" : : "r"(kFlushToZero));
+#endif
+  }
+  ~KernelFloatingPoint() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+#endif
+};
+
+}  // namespace
+
+bool take_task(TaskQueue& queue, Index& task) {
+  task = queue.next.fetch_add(1, std::memory_order_relaxed);
+  return task < queue.count && !queue.failed.load(std::memory_order_relaxed);
+}
+
+void drain_in_parallel(int threads, Index tasks, void (*drain)(const void*, TaskQueue&),
+                       const void* context) {
+  TaskQueue queue{tasks};
+  const auto guarded_drain = [&] {
+    KernelFloatingPoint state;
+    try {
+      drain(context, queue);
+    } catch (...) {
+      if (!queue.failed.exchange(true)) queue.failure = std::current_exception();
+    }
+  };
+  // One thread must stay clear of OpenMP, whose pool does not survive a fork.
+  if (threads == 1 || tasks <= 1) {
+    guarded_drain();
+  } else {
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+#endif
+    guarded_drain();
+  }
+  if (queue.failure) std::rethrow_exception(queue.failure);
+}
+
+bool built_with_openmp() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+}  // namespace fasterattn

@@ -1,0 +1,33 @@
+// Spreads numbered tasks over threads.
+#pragma once
+
+#include "problem.h"
+
+namespace fasterattn {
+
+struct TaskQueue;
+
+// Takes the next task that no thread has started. False once there is none, or one has thrown.
+bool take_task(TaskQueue& queue, Index& task);
+
+// Calls `drain(context, queue)` on each of up to `threads` threads, with subnormal results flushed
+// to zero, and then restores the floating-point state. Rethrows the first exception.
+void drain_in_parallel(int threads, Index tasks, void (*drain)(const void*, TaskQueue&),
+                       const void* context);
+
+// Each thread makes one worker, with its scratch, and calls it on the tasks that it takes.
+template <class MakeWorker>
+void run_tasks(int threads, Index tasks, const MakeWorker& make_worker) {
+  const auto drain = [](const void* context, TaskQueue& queue) {
+    Index task;
+    if (!take_task(queue, task)) return;
+    auto worker = (*static_cast<const MakeWorker*>(context))();
+    do worker(task);
+    while (take_task(queue, task));
+  };
+  drain_in_parallel(threads, tasks, drain, &make_worker);
+}
+
+bool built_with_openmp();
+
+}  // namespace fasterattn

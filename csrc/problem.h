@@ -1,0 +1,81 @@
+// What one attention call consists of. Mirrors fasterattn/_problem.py, which has validated it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fasterattn {
+
+using Index = std::int64_t;
+
+// Queries and keys in a tile. One row of a tile's visibility is one 64-bit word.
+constexpr int kTile = 64;
+// A side of the window that hides nothing. Sums of it and a position still fit an Index.
+constexpr Index kUnbounded = Index{1} << 61;
+
+constexpr Index ceil_div(Index count, Index unit) { return (count + unit - 1) / unit; }
+constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit) * unit; }
+
+enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+
+// A tensor of rank 4; one of lower rank fills the first axes. An absent tensor is false.
+struct View {
+  char* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  Index size[4] = {1, 1, 1, 1};
+  Index stride[4] = {};  // in bytes; 0 along an axis of size 1, which therefore broadcasts
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class T = char>
+  T* at(Index a, Index b = 0, Index c = 0, Index d = 0) const {
+    return reinterpret_cast<T*>(data + a * stride[0] + b * stride[1] + c * stride[2] +
+                                d * stride[3]);
+  }
+};
+
+struct Problem {
+  View query;       // [B, H, L, E]
+  View key, value;  // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features
+  View mask, bias;  // broadcast to [B, H, L, S]
+  View sinks, alibi_slopes;
+  View tile_offsets, tile_columns, tile_kinds, tile_patterns;  // a SparseMask
+  View query_starts, key_starts;                               // packed sequences
+
+  Index left = kUnbounded, right = kUnbounded;
+  Index query_offset = 0;
+  Index top_k = 0;  // 0 is dense; otherwise less than S
+  double scale = 1;
+  double softcap = 0;  // 0 is none
+  double dropout_p = 0;
+  std::uint64_t seed = 0;
+  int threads = 1;
+
+  Index heads() const { return query.size[1]; }
+  Index key_heads() const { return key.size[1]; }
+  Index group() const { return heads() / key_heads(); }
+  Index queries() const { return query.size[2]; }
+  Index keys() const { return key.size[2]; }
+  Index features() const { return query.size[3]; }
+  Index value_features() const { return value.size[3]; }
+};
+
+// The third axis of the statistics [B, H, 3, L].
+enum Statistic { kLargest, kTotal, kThreshold };
+
+// Of the forward pass. `output` is [B, H, L, Ev], or [B, H, L, S] when the weights are asked for.
+struct Results {
+  View output;      // with adjacent features
+  View statistics;  // optional
+};
+
+// Of the backward pass, in the scores' dtype, zeroed by the caller, with adjacent features.
+struct Gradients {
+  View output, lse;  // the incoming ones, in any layout; `lse` is optional
+  View query, key, value;
+  // Optional. Batch entry b adds to entry b % size[0]: several copies of a shared bias's gradient
+  // let several threads work, and the caller sums them.
+  View bias;
+};
+
+}  // namespace fasterattn

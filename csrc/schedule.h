@@ -1,0 +1,84 @@
+// Which blocks make up each thread's tasks.
+#pragma once
+
+#include "scratch.h"
+#include "strips.h"
+
+namespace fasterattn {
+
+// The largest block that a kernel's scratch holds.
+struct BlockShape {
+  int strips;
+  int rows;  // of one strip
+};
+
+// Each task is one block, and owns that block's rows of the output.
+class ForwardSchedule {
+ public:
+  // If `may_split_keys`, a short sequence with many keys becomes `pieces()` consecutive tasks, each
+  // with the same single strip and its own range of columns.
+  ForwardSchedule(const Problem& problem, BlockShape largest, bool may_split_keys);
+
+  Index tasks() const { return tasks_; }
+  Index pieces() const { return pieces_; }
+  BlockShape shape() const { return shape_; }
+  void describe(Index task, Block& block) const;
+
+ private:
+  Index blocks_in(const Sequence& sequence) const;
+
+  const Problem& problem_;
+  BlockShape shape_;
+  int strip_rows_;
+  Index tasks_ = 0, pieces_ = 1, piece_columns_ = kUnbounded;
+  Scratch scratch_;
+  Index* first_tasks_ = nullptr;  // [sequences + 1], for a packed batch
+};
+
+// A tile adds to the gradients of its queries and of its keys, so two threads must share neither.
+// Work that shares nothing forms a unit. If units are too few, each is cut into P x P cells by
+// strip % P and column % P, and round r runs the cells (t, t + r). No gradient is copied, locked or
+// recomputed, and the order of every sum is fixed by the thread count.
+class BackwardSchedule {
+ public:
+  BackwardSchedule(const Problem& problem, const View& bias_grad, BlockShape largest);
+
+  Index rounds() const { return parts_; }
+  Index tasks() const { return sequence_units_ * head_units_ * parts_; }
+  BlockShape shape() const { return shape_; }
+
+  template <class Visit>
+  void for_each_block(Index round, Index task, const Visit& visit) const {
+    const Index part = task % parts_, unit = task / parts_;
+    Block block;
+    for (Index n = unit / head_units_; n < sequence_count(problem_); n += sequence_units_) {
+      const Sequence sequence = sequence_at(problem_, order_ ? order_[n] : n);
+      const Strips strips(problem_, sequence, kTile);
+      block.columns = {(part + round) % parts_, sequence.columns(), parts_};
+      for (Index head = unit % head_units_; head < problem_.key_heads(); head += head_units_) {
+        for (Index index = part; index < strips.count();) {
+          for (block.count = 0; block.count < shape_.strips && index < strips.count();
+               index += parts_) {
+            block.strips[block.count++] = strips.at(head, index);
+          }
+          visit(block);
+        }
+      }
+    }
+  }
+
+ private:
+  // Sorts a packed batch by falling cost, and returns its total in units of the dearest sequence.
+  double order_by_cost();
+
+  const Problem& problem_;
+  BlockShape shape_;
+  Index sequence_units_, head_units_, parts_ = 1;
+  Scratch scratch_;
+  Index* order_ = nullptr;
+};
+
+// Threads worth waking for the problem: a tiny one is done before a second thread would start.
+int useful_threads(const Problem& problem);
+
+}  // namespace fasterattn

@@ -1,0 +1,134 @@
+// Loads and stores that convert between each stored dtype and Real. Nothing need be aligned.
+#pragma once
+
+#include "problem.h"
+#include "simd/vector.h"
+
+namespace fasterattn {
+namespace {
+
+enum class Float16 : std::uint16_t {};
+enum class BFloat16 : std::uint16_t {};
+
+// A vector's worth of T, as it lies in memory.
+template <class T>
+using Stored = Lanes<std::conditional_t<sizeof(T) == 2, std::uint16_t, T>>;
+
+template <class T>
+FASTERATTN_INLINE Vec decode(const Stored<T>& stored) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return __builtin_convertvector(from_float16(stored), Vec);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return __builtin_convertvector(bit_cast<Lanes<float>>(widen(stored) << 16), Vec);
+  } else {
+    return __builtin_convertvector(stored, Vec);
+  }
+}
+
+// T is Real, or Real is float. Rounds to nearest, ties to even.
+template <class T>
+FASTERATTN_INLINE Stored<T> encode(Vec values) {
+  if constexpr (std::is_same_v<T, Real>) {
+    return values;
+  } else {
+    const auto floats = __builtin_convertvector(values, Lanes<float>);
+    if constexpr (std::is_same_v<T, Float16>) return to_float16(floats);
+    const auto bits = bit_cast<Words>(floats);
+    const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(floats == floats ? rounded : Words{} + 0x7fc0, Halves);
+  }
+}
+
+// Unlike memcpy, access through this type tells the compiler that it changes nothing but T.
+template <class T>
+struct Unaligned {
+  typedef Lanes<T> type __attribute__((aligned(alignof(T))));
+};
+
+template <class T>
+FASTERATTN_INLINE Vec load(const T* from) {
+  Stored<T> stored;
+  std::memcpy(&stored, from, sizeof(stored));
+  return decode<T>(stored);
+}
+
+FASTERATTN_INLINE Words load_words(const std::uint32_t* from) {
+  return *reinterpret_cast<const Unaligned<std::uint32_t>::type*>(from);
+}
+
+// Reads the first `count` lanes, which is at least 1, and zeroes the others.
+template <class T>
+FASTERATTN_INLINE Vec load(const T* from, Index count) {
+  if (count >= kLanes) return load(from);
+  Stored<T> stored;
+  load_first(stored, from, static_cast<int>(count * sizeof(T)));
+  return decode<T>(stored);
+}
+
+template <class T>
+FASTERATTN_INLINE void store(T* to, Vec values) {
+  if constexpr (std::is_same_v<T, Real>) {
+    *reinterpret_cast<Unaligned<Real>::type*>(to) = values;
+  } else {
+    const Stored<T> stored = encode<T>(values);
+    std::memcpy(to, &stored, sizeof(stored));
+  }
+}
+
+template <class T>
+FASTERATTN_INLINE void store(T* to, Vec values, Index count) {
+  if (count >= kLanes) return store(to, values);
+  store_first(to, encode<T>(values), static_cast<int>(count * sizeof(T)));
+}
+
+// Calls `use` with a value of the type of the query, keys, values and output.
+template <class Use>
+FASTERATTN_INLINE void with_operand_type([[maybe_unused]] Dtype dtype, const Use& use) {
+  if constexpr (kPaired) {
+    use(BFloat16{});
+  } else if constexpr (std::is_same_v<Real, double>) {
+    use(double{});
+  } else if (dtype == Dtype::kFloat32) {
+    use(float{});
+  } else if (dtype == Dtype::kBFloat16) {
+    use(BFloat16{});
+  } else {
+    use(Float16{});
+  }
+}
+
+// The same for a bias, whose dtype is its own.
+template <class Use>
+FASTERATTN_INLINE void with_floating_type(Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kFloat32) {
+    use(float{});
+  } else if (dtype == Dtype::kFloat64) {
+    use(double{});
+  } else if (dtype == Dtype::kBFloat16) {
+    use(BFloat16{});
+  } else {
+    use(Float16{});
+  }
+}
+
+// As `load`, of elements that are `stride` bytes apart.
+template <class T>
+FASTERATTN_INLINE Vec load_strided(const char* from, Index stride, Index count) {
+  if (stride == sizeof(T)) return load(reinterpret_cast<const T*>(from), count);
+  using Element = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
+  Stored<T> stored{};
+  if (count >= kLanes) {
+    FASTERATTN_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      stored[lane] = *reinterpret_cast<const Element*>(from + lane * stride);
+    }
+  } else {
+    for (int lane = 0; lane < count; ++lane) {
+      stored[lane] = *reinterpret_cast<const Element*>(from + lane * stride);
+    }
+  }
+  return decode<T>(stored);
+}
+
+}  // namespace
+}  // namespace fasterattn

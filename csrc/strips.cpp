@@ -1,0 +1,44 @@
+#include "strips.h"
+
+#include <algorithm>
+
+namespace fasterattn {
+
+Index sequence_count(const Problem& problem) {
+  return problem.query_starts ? problem.query_starts.size[0] - 1 : problem.query.size[0];
+}
+
+Sequence sequence_at(const Problem& problem, Index index) {
+  if (!problem.query_starts) {
+    return {index, 0, problem.queries(), 0, problem.keys(), problem.query_offset};
+  }
+  const Index* query = problem.query_starts.at<Index>(index);
+  const Index* key = problem.key_starts.at<Index>(index);
+  const Index queries = query[1] - query[0], keys = key[1] - key[0];
+  return {0, query[0], queries, key[0], keys, keys - queries};
+}
+
+bool has_few_rows(const Problem& problem, const Sequence& sequence) {
+  return sequence.queries * problem.heads() <= kFewRows * problem.key_heads();
+}
+
+Strips::Strips(const Problem& problem, const Sequence& sequence, int most_rows)
+    : sequence_(sequence), group_(problem.group()), most_rows_(most_rows) {
+  heads_each_ = std::clamp<Index>(most_rows / std::max<Index>(sequence.queries, 1), 1, group_);
+  head_chunks_ = ceil_div(group_, heads_each_);
+  count_ = head_chunks_ * ceil_div(sequence.queries, most_rows);
+}
+
+Strip Strips::at(Index key_head, Index index) const {
+  // Heads run fastest: neighbouring strips then see the same tiles under a causal mask or window.
+  const Index head = index % head_chunks_ * heads_each_;
+  const Index row = index / head_chunks_ * most_rows_;
+  return {sequence_,
+          key_head,
+          key_head * group_ + head,
+          row,
+          static_cast<int>(std::min(heads_each_, group_ - head)),
+          static_cast<int>(std::min(most_rows_, sequence_.queries - row))};
+}
+
+}  // namespace fasterattn

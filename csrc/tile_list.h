@@ -1,0 +1,37 @@
+// The tiles that a mask or bias leaves visible. A SparseMask arrives in this form; a tensor is
+// classified into it, once for all the batch entries, heads and rows that share it.
+#pragma once
+
+#include "scratch.h"
+
+namespace fasterattn {
+
+// A tile's kind is one of these, or the index of its pattern of bits.
+constexpr std::int32_t kFullTile = -1;   // hides nothing and adds nothing
+constexpr std::int32_t kMixedTile = -2;  // the tensor must be read
+
+struct Tile {
+  Index column;  // kUnbounded if there is none
+  std::int32_t kind;
+};
+
+class TileList {
+ public:
+  // With no tensor, every tile is full.
+  static TileList of_mask(const Problem& problem, Scratch& scratch);
+  static TileList of_bias(const Problem& problem, Scratch& scratch);
+
+  bool differs_by_head() const { return begins_.stride[1] != 0; }
+
+  // The first visible tile at or after `column`.
+  Tile seek(Index batch, Index head, Index tile_row, Index column) const;
+
+ private:
+  static TileList classify(const Problem& problem, const View& tensor, Scratch& scratch);
+
+  View begins_, ends_;  // Index [B, H, rows of tiles]: each row's range in the arrays below
+  const std::int32_t* columns_ = nullptr;
+  const std::int32_t* kinds_ = nullptr;
+};
+
+}  // namespace fasterattn

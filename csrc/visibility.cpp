@@ -1,0 +1,52 @@
+#include "visibility.h"
+
+#include <algorithm>
+
+namespace fasterattn {
+namespace {
+
+// The first tile that any of the strip's heads sees; mixed unless they all agree about it.
+Tile seek(const TileList& list, const Strip& strip, Index column) {
+  const Index batch = strip.sequence.batch, tile_row = strip.first_row / kTile;
+  Tile first = list.seek(batch, strip.first_head, tile_row, column);
+  for (int h = 1; h < strip.heads && list.differs_by_head(); ++h) {
+    const Tile tile = list.seek(batch, strip.first_head + h, tile_row, column);
+    if (tile.column != first.column || tile.kind != first.kind) {
+      first = {std::min(first.column, tile.column), kMixedTile};
+    }
+  }
+  return first;
+}
+
+}  // namespace
+
+Visibility::Visibility(const Problem& problem)
+    : problem_(problem),
+      mask_(TileList::of_mask(problem, scratch_)),
+      bias_(TileList::of_bias(problem, scratch_)) {}
+
+VisibleTile Visibility::next(const Strip& strip, const Columns& columns, Index column) const {
+  const Index position = strip.first_row + strip.sequence.query_offset;
+  const Index first_key = std::max<Index>(position - problem_.left, 0);
+  const Index end_key = std::max<Index>(position + strip.rows_per_head + problem_.right, 0);
+  const Index end = std::min(columns.end, ceil_div(end_key, kTile));
+  column = std::max({column, columns.first, first_key / kTile});
+  while (true) {
+    if (columns.step > 1) column = columns.first + round_up(column - columns.first, columns.step);
+    if (column >= end) return {kUnbounded, false, false};
+    const Tile mask = seek(mask_, strip, column), bias = seek(bias_, strip, column);
+    if (mask.column == column && bias.column == column) {
+      return {column, mask.kind != kFullTile, bias.kind != kFullTile};
+    }
+    column = std::max(mask.column, bias.column);
+  }
+}
+
+const std::uint64_t* Visibility::pattern(const Strip& strip, Index head, Index column) const {
+  static constexpr std::uint64_t kNothing[kTile] = {};
+  const Tile tile = mask_.seek(strip.sequence.batch, head, strip.first_row / kTile, column);
+  if (tile.column != column) return kNothing;
+  return tile.kind == kFullTile ? nullptr : problem_.tile_patterns.at<std::uint64_t>(tile.kind);
+}
+
+}  // namespace fasterattn

@@ -1,0 +1,76 @@
+"""The C++ kernels: this module allocates their results and meets their few preconditions."""
+
+import torch
+from torch import Tensor
+
+from fasterattn._checks import check_sequences
+from fasterattn._extension import extension
+from fasterattn._problem import (
+    Gradients,
+    Problem,
+    empty_like_rows,
+    empty_output,
+    empty_statistics,
+    empty_weights,
+)
+
+# A bias that the batch shares gets one copy of its gradient for each thread, up to this size in
+# all. Past it, the bias is large enough for the threads to share out its tiles instead.
+_MOST_BIAS_COPY_ELEMENTS = 2**20
+
+
+def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
+    output = empty_output(problem)
+    statistics = empty_statistics(problem) if with_statistics else None
+    if problem.query_starts is not None:
+        check_sequences(problem)
+        unused = slice(int(problem.query_starts[-1]), None)
+        output[:, :, unused] = 0
+        if statistics is not None:
+            statistics[..., unused] = 0
+    extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
+    return output, statistics
+
+
+def weights(problem: Problem) -> tuple[Tensor, Tensor]:
+    result, statistics = empty_weights(problem), empty_statistics(problem)
+    extension.weights(_with_adjacent_features(problem), result, statistics, torch.get_num_threads())
+    return result, statistics
+
+
+def backward(
+    problem: Problem,
+    output: Tensor,
+    statistics: Tensor,
+    output_grad: Tensor,
+    lse_grad: Tensor | None,
+    with_bias_grad: bool,
+) -> Gradients:
+    check_sequences(problem)
+    threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
+    sums = [empty_like_rows(x, x.shape[3], statistics.dtype).zero_() for x in problem[:3]]
+    bias_sums = None
+    if bias is not None:
+        affordable = _MOST_BIAS_COPY_ELEMENTS // max(bias.numel(), 1)
+        copies = max(min(threads, len(output), affordable), 1) if len(bias) == 1 else len(bias)
+        bias_sums = statistics.new_zeros(copies, *bias.shape[1:])
+    grads = (output_grad, lse_grad, *sums, bias_sums)
+    extension.backward(_with_adjacent_features(problem), output, statistics, grads, threads)
+    if bias is not None and bias_sums is not None:
+        bias_sums = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
+    query, key, value = (grad.to(output.dtype) for grad in sums)
+    return Gradients(query, key, value, bias_sums)
+
+
+def _with_adjacent_features(problem: Problem) -> Problem:
+    """Keys and values are read by the vector, many times over, so a strided one is copied once."""
+    if problem.key.stride()[3] == 1 == problem.value.stride()[3]:
+        return problem
+    return problem._replace(key=_adjacent(problem.key), value=_adjacent(problem.value))
+
+
+def _adjacent(tensor: Tensor) -> Tensor:
+    if tensor.stride(3) == 1:
+        return tensor
+    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride()[:3])
+    return tensor[distinct].contiguous().expand(tensor.shape)

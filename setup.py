@@ -1,0 +1,36 @@
+"""Builds the C++ extension with ninja. It links no part of torch, so the build needs none.
+
+CXX, CXXFLAGS and LDFLAGS are honoured. See csrc/build_plan.py for what is compiled, and how.
+"""
+
+import runpy
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+plan = runpy.run_path(str(Path(__file__).parent / "csrc" / "build_plan.py"))
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        includes = [pybind11.get_include(), sysconfig.get_path("include")]
+        plan["build"](
+            main=Path(extension.sources[0]),
+            output=Path(self.get_ext_fullpath(extension.name)),
+            folder=Path(self.build_temp),
+            main_flags=[f"-isystem{folder}" for folder in includes],
+            link_flags=[
+                "-shared",
+                *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")),
+            ],
+        )
+
+
+setup(
+    ext_modules=[Extension("fasterattn._C", sources=["csrc/binding.cpp"])],
+    cmdclass={"build_ext": BuildWithNinja},
+)
