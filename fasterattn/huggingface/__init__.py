@@ -1,0 +1,9 @@
+"""fasterattn as an attention implementation of Hugging Face transformers."""
+
+from fasterattn import _extras
+
+_extras.require("transformers", "huggingface")
+
+from fasterattn.huggingface._switching import register  # noqa: E402
+
+__all__ = ["register"]

@@ -1,0 +1,180 @@
+"""Checks every transformers architecture that builds small against its own eager attention.
+
+    PYTHONPATH=tests python -m drop_ins.sweep [MODEL_TYPE ...] [--log FILE]
+
+It exits with 1 if any gives other results, or fails without saying that it is unsupported.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import os
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+from drop_ins import tiny_models
+
+import fasterattn
+from fasterattn import backends
+from fasterattn._verify import deviation
+
+MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
+REFUSED, UNBUILT, WRONG, CRASHED = "refused", "does not build small", "WRONG", "CRASHED"
+# The rule's factor of 2 is for one operation. Through a whole random network, two equally good
+# roundings drift further apart; a misread mask is still a thousand times past this.
+_FACTOR = 8
+
+
+@torch.no_grad()
+def check(model_type):
+    """The outcome for one architecture, and what it rests on."""
+    fasterattn.huggingface.register()
+    try:
+        recipe, eager, expected = _baseline(model_type)
+    except Exception as error:
+        return UNBUILT, _brief(error)
+
+    def converted():
+        return fasterattn.convert(copy.deepcopy(eager))
+
+    outcome, detail = _judge(
+        lambda: tiny_models.build(model_type, "fasterattn", **recipe), expected
+    )
+    if outcome in (WRONG, CRASHED):
+        return outcome, detail
+    second, second_detail = _judge(converted, expected)
+    if second in (WRONG, CRASHED) or (outcome == MATCHES) != (second == MATCHES):
+        return second if second != REFUSED else CRASHED, f"by convert: {second_detail}"
+    return outcome, detail
+
+
+def _cases(model):
+    if (inputs := tiny_models.other_inputs(model)) is not None:
+        return {"media": lambda m: tiny_models.prediction(m, _in_dtype(inputs, m.dtype))}
+    plain, left, right = (tiny_models.text_inputs(model, side) for side in (None, "left", "right"))
+    cases = {
+        "plain": lambda m: tiny_models.prediction(m, plain),
+        "left": lambda m: tiny_models.prediction(m, left),
+        "right": lambda m: tiny_models.prediction(m, right),
+    }
+    if model.can_generate():
+        static = {"cache_implementation": "static"}
+        cases |= {
+            "dynamic": lambda m: tiny_models.generated_logits(m, left),
+            "unpadded dynamic": lambda m: tiny_models.generated_logits(m, plain),
+            "static": lambda m: tiny_models.generated_logits(m, left, **static),
+            "unpadded static": lambda m: tiny_models.generated_logits(m, plain, **static),
+            "last logits": lambda m: m(**plain, logits_to_keep=3)[0],
+        }
+    return cases
+
+
+def _baseline(model_type):
+    """A recipe that works, its eager model, and each case with its float32 and float64 results."""
+    failures = []
+    for recipe in tiny_models.attempts():
+        try:
+            eager = tiny_models.build(model_type, "eager", **recipe)
+            cases = _cases(eager)
+            if not _run(next(iter(cases.values())), eager).isfinite().all():
+                raise ValueError("eager attention gives NaN")
+            layer_types = getattr(eager.config.get_text_config(), "layer_types", None) or []
+            if recipe["layers"] == 2 and set(layer_types) == {"linear_attention"}:
+                continue
+            break
+        except Exception as error:
+            failures.append(error)
+    else:
+        raise failures[0]
+    wide, expected = copy.deepcopy(eager).double(), {}
+    for name, case in cases.items():
+        with contextlib.suppress(Exception):  # transformers itself cannot run this case
+            plain = _run(case, eager)
+            expected[name] = case, plain, _exact(case, wide, eager, plain)
+    return recipe, eager, expected
+
+
+def _exact(case, wide, eager, plain):
+    """The float64 result; or, where there is none, one that shows the size of rounding errors."""
+    with contextlib.suppress(Exception):
+        exact = _run(case, wide)
+        if (exact - plain).abs().max() < 1e-3 * plain.abs().max():  # or it took other decisions
+            return exact
+    nudged = copy.deepcopy(eager)
+    for parameter in nudged.parameters():
+        parameter.mul_(1 + torch.finfo(torch.float32).eps * torch.randn_like(parameter).sign())
+    return _run(case, nudged)
+
+
+def _judge(make_model, expected):
+    cpu = backends.kernels("cpu")
+    with (
+        mock.patch.object(cpu, "forward", wraps=cpu.forward) as forward,
+        mock.patch.object(cpu, "weights", wraps=cpu.weights) as weights,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        try:
+            model = make_model()
+        except Exception as error:
+            return REFUSED, _brief(error)
+        for name, (case, plain, exact) in expected.items():
+            try:
+                found = deviation(name, _run(case, model), plain, exact, _FACTOR)
+            except Exception as error:
+                return REFUSED if "fasterattn cannot" in str(error) else CRASHED, _brief(error)
+            if not found.passes:
+                return WRONG, str(found)
+    if forward.called or weights.called:
+        return MATCHES, ", ".join(expected)
+    warned = any("fasterattn" in str(warning.message) for warning in caught)
+    return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(expected)
+
+
+def _run(case, model):
+    torch.manual_seed(0)  # some models draw random masks even in eval
+    return case(model)
+
+
+def _in_dtype(inputs, dtype):
+    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+
+
+def _brief(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model_types", nargs="*", default=tiny_models.MODEL_TYPES)
+    parser.add_argument("--log", type=Path, default=os.devnull, help="append to it; resume from it")
+    arguments = parser.parse_args()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    warnings.simplefilter("ignore")
+
+    by_outcome = defaultdict(list)
+    with arguments.log.open("a+", buffering=1) as log:
+        log.seek(0)
+        done = {model_type: outcome for model_type, outcome, _ in map(json.loads, log)}
+        for model_type in arguments.model_types:
+            if model_type not in done:
+                # Some default configs would fetch a backbone.
+                with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+                    done[model_type], detail = check(model_type)
+                print(json.dumps([model_type, done[model_type], detail]), file=log)
+                print(f"{model_type:32}{done[model_type]:22}{detail}", file=sys.stderr)
+            by_outcome[done[model_type]].append(model_type)
+    print(f"transformers {transformers.__version__}")
+    for outcome, model_types in sorted(by_outcome.items()):
+        print(f"\n{outcome} ({len(model_types)}): {', '.join(model_types)}")
+    return WRONG in by_outcome or CRASHED in by_outcome
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,234 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from drop_ins import sweep, tiny_models
+from drop_ins.agreement import assert_agrees, called
+from transformers.masking_utils import AttentionMaskInterface, eager_mask
+
+import fasterattn
+
+DECODERS = ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"]
+GENERATORS = ["t5", *DECODERS]
+MODEL_TYPES = ["bert", *GENERATORS]
+SETTINGS = {"gemma2": {"attn_logit_softcapping": 0.1, "query_pre_attn_scalar": 1}}  # so it bites
+
+
+@pytest.fixture(autouse=True)
+def finite_eager_masks(monkeypatch):
+    """Eager attention's softmax is float32, where a float64 mask would turn padded rows to NaN."""
+
+    def clamped(**options):
+        mask = eager_mask(**options)
+        return mask if mask is None else mask.clamp(min=torch.finfo(torch.float32).min)
+
+    monkeypatch.setitem(AttentionMaskInterface._global_mapping, "eager", clamped)
+
+
+class Applied(torch.nn.Module):
+    """`function(model)` as a module, so that the model's parameters get their gradients checked."""
+
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self):
+        return self.function(self.model)
+
+
+def build(model_type, attention="fasterattn"):
+    fasterattn.huggingface.register()
+    return tiny_models.build(model_type, attention, **SETTINGS.get(model_type, {}))
+
+
+def assert_matches_eager(model, function, eager_function=None):
+    eager = build(model.config.model_type, "eager")
+    assert_agrees(Applied(model, function), Applied(eager, eager_function or function))
+
+
+def attention_layers(model_type):
+    return 6 if model_type == "t5" else 2
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_logits_and_gradients(model_type, padding, kernel_calls):
+    model = build(model_type)
+    inputs = tiny_models.text_inputs(model, padding)
+    assert_matches_eager(model, lambda m: tiny_models.prediction(m, inputs))
+    count = attention_layers(model_type)
+    assert called(kernel_calls) == ["forward"] * count + ["backward"] * count
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("model_type", GENERATORS)
+def test_generation(model_type, cache, beams, padding, kernel_calls):
+    model = fasterattn.convert(build(model_type, "eager"))
+    inputs = tiny_models.text_inputs(model, padding)
+    options = {"cache_implementation": cache, "num_beams": beams}
+    assert_matches_eager(model, lambda m: tiny_models.generated_logits(m, inputs, **options))
+    assert len(kernel_calls) == (14 if model_type == "t5" else 6)
+
+
+@pytest.mark.parametrize("model_type", DECODERS)
+@torch.no_grad()
+def test_several_new_tokens_after_a_cache(model_type):
+    def continued(model):
+        ids = tiny_models.text_inputs(model)["input_ids"]
+        return model(ids[:, 8:], cache=model(ids[:, :8], use_cache=True).past_key_values).logits
+
+    assert_matches_eager(build(model_type), continued)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_output_attentions(model_type, kernel_calls):
+    def outputs(model):
+        found = model(**tiny_models.text_inputs(model, "right"), output_attentions=True)
+        weights = [w for name in found if name.endswith("attentions") for w in found[name]]
+        assert len(weights) == attention_layers(model_type)
+        return found.logits, *weights
+
+    assert_matches_eager(build(model_type), outputs)
+    assert called(kernel_calls) == ["weights"] * attention_layers(model_type)
+
+
+@torch.no_grad()
+def test_common_masks_take_no_quadratic_memory(kernel_calls):
+    for model, padding in ((build("llama"), None), (build("bert"), "right")):
+        model(**tiny_models.text_inputs(model, padding))
+    causal, padded = kernel_calls[0][1], kernel_calls[2][1]
+    assert causal.mask is None and causal.bias is None and causal.right == 0
+    assert padded.mask.stride(2) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32], ids=str)
+def test_a_callers_own_mask(dtype):
+    visible = (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+
+    def run(mask):
+        return lambda m: m(**tiny_models.text_inputs(m), attention_mask=mask).logits
+
+    additive = visible.float().log()
+    ours = run(visible if dtype is torch.bool else additive)
+    assert_matches_eager(build("llama"), ours, run(additive))
+
+
+@pytest.mark.parametrize("use_cache", [True, False], ids=["no-mask", "with-mask"])
+@pytest.mark.parametrize("weights", [False, True], ids=["fused", "with-weights"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt_oss"])
+def test_packed_sequences(model_type, use_cache, weights, kernel_calls):
+    lengths = [9, 1, 14]
+    ids, starts = torch.randint(4, 100, (1, 24)), torch.tensor([0, 9, 10, 24], dtype=torch.int32)
+    packing = {
+        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
+        "cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 14, "max_length_k": 14,
+    }  # fmt: skip
+    assert_matches_eager(
+        build(model_type),
+        lambda m: m(ids, **packing, use_cache=use_cache, output_attentions=weights).logits,
+        lambda m: torch.cat([m(part).logits for part in ids.split(lengths, 1)], 1),
+    )
+    assert {problem.query_starts is None for _, problem in kernel_calls} == {weights}
+
+
+def test_packed_sequences_keep_a_callers_own_mask():
+    ids, starts = torch.randint(4, 100, (1, 12)), torch.tensor([0, 5, 12])
+    visible = (torch.rand(1, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+    both = visible & fasterattn.SparseMask.documents([5, 7]).to_dense()
+    assert_matches_eager(
+        build("llama"),
+        lambda m: m(ids, visible, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits,
+        lambda m: m(ids, both.float().log()).logits,
+    )
+
+
+def test_dropout_and_checkpointing(kernel_calls):
+    def gradient(model):
+        torch.manual_seed(1)
+        model(**tiny_models.text_inputs(model), use_cache=False).logits.square().sum().backward()
+        return model.get_input_embeddings().weight.grad
+
+    model, checkpointed = build("gpt2").train(), build("gpt2").train()
+    checkpointed.activation_checkpointing_enable()
+    assert torch.equal(gradient(model), gradient(checkpointed))
+    assert {problem.dropout_p for _, problem in kernel_calls} == {model.config.attn_pdrop}
+
+
+@pytest.mark.parametrize("model_type", ["bert", "gpt_oss"])
+@torch.no_grad()
+def test_compiles_to_one_graph(model_type, kernel_calls):
+    model = fasterattn.convert(tiny_models.build(model_type, "eager"), top_k=3)
+    model.set_experts_implementation("batched_mm" if model_type == "gpt_oss" else "eager")
+    inputs = tiny_models.text_inputs(model, "right")
+    logits = torch.compile(model, fullgraph=True, backend="eager")(**inputs).logits
+    assert [problem.top_k for _, problem in kernel_calls] == [3, 3]
+    assert torch.equal(logits, model(**inputs).logits)
+
+
+@torch.no_grad()
+def test_each_model_has_its_own_top_k(kernel_calls):
+    first = fasterattn.convert(build("t5", "eager"), top_k=2)
+    second = fasterattn.convert(type(first)(first.config), top_k=5)  # they share a config
+    copied = copy.deepcopy(first)
+    for model in (first, second, fasterattn.convert(copy.deepcopy(first)), copied):
+        model(**tiny_models.text_inputs(model))
+    assert [problem.top_k for _, problem in kernel_calls] == [2] * 6 + [5] * 6 + [None] * 6 + [
+        2
+    ] * 6
+
+
+def test_a_pickled_model_works_in_a_new_process():
+    model = fasterattn.convert(build("gpt2", "eager"), top_k=2)
+    inputs = tiny_models.text_inputs(model, "left")
+    script = """
+import pickle, sys, torch
+model, inputs, expected = pickle.load(sys.stdin.buffer)
+assert torch.equal(model(**inputs).logits, expected)
+"""
+    job = pickle.dumps((model, inputs, model(**inputs).logits.detach()))
+    subprocess.run([sys.executable, "-c", script], input=job, check=True)
+
+
+@pytest.mark.parametrize(
+    "keywords, message",
+    [
+        ({"head_mask": torch.ones(4)}, "LlamaAttention passed head_mask"),
+        ({"block_indices": torch.zeros(2, 1).long()}, "passed block_indices"),
+        (
+            {"cu_seq_lens_q": torch.tensor([0, 7]), "cu_seq_lens_k": torch.tensor([0, 7])},
+            "must end",
+        ),
+    ],
+)
+def test_arguments_that_would_change_the_result_are_refused(keywords, message):
+    model = build("llama")
+    model(**tiny_models.text_inputs(model), token_type_ids=torch.zeros(2, 12).long(), note="hi")
+    with pytest.raises(ValueError, match=message):
+        model(**tiny_models.text_inputs(model), **keywords)
+
+
+def test_convert_refuses_a_model_with_its_own_attention():
+    model = tiny_models.build("bloom", "eager")
+    with pytest.raises(ValueError, match="bloom does not call transformers' attention interface"):
+        fasterattn.convert(model)
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize(
+    "model_type, outcome",
+    [
+        ("bloom", sweep.OWN_ATTENTION),  # would misread a bool mask, and lose causality
+        ("pegasus_x", sweep.MATCHES),  # claims flash attention, but its flags are wrong
+        ("splinter", sweep.MATCHES),  # has no is_causal flag
+        ("gemma4_text", sweep.MATCHES),  # drops queries unless the implementation is named sdpa
+        ("vit", sweep.MATCHES),
+    ],
+)
+def test_awkward_architectures(model_type, outcome):
+    found, detail = sweep.check(model_type)
+    assert found == outcome, detail

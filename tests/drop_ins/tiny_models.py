@@ -1,0 +1,148 @@
+"""Builds a small random model of any transformers architecture, and inputs for it."""
+
+import inspect
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+VOCABULARY, LENGTH, PADDING = 120, 12, 3
+_MOST_PARAMETERS = 30_000_000
+
+# Architectures spell their sizes in many ways. A config gets those of these that it knows.
+_SIZES = {
+    name: size
+    for size, names in (
+        (VOCABULARY, "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size"),
+        (VOCABULARY, "vocab_size_per_layer_input entity_vocab_size encoder_hash_byte_group_vocab"),
+        (32, "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size word_embed_proj_dim"),
+        (32, "cross_attention_hidden_size pooler_hidden_size projection_dim"),
+        (48, "intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim d_inner dff"),
+        (48, "ffn_hidden_size hidden_dim intermediate_size_mlp"),
+        (16, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
+        (16, "expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank"),
+        (4, "num_attention_heads n_head n_heads num_heads attention_heads"),
+        (4, "encoder_attention_heads decoder_attention_heads"),
+        (8, "head_dim d_kv d_head kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim"),
+        (4, "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim"),
+        (2, "num_key_value_heads num_experts_per_tok moe_topk moe_k"),
+        (1, "n_group topk_group eos_token_id"),
+        (0, "pad_token_id"),
+        (2, "bos_token_id decoder_start_token_id"),
+        (5, "sliding_window"),
+    )
+    for name in names.split()
+}
+_DEPTHS = (
+    "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth",
+    "encoder_layers", "decoder_layers", "num_decoder_layers", "num_encoder_layers",
+)  # fmt: skip
+_HEADS = (
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
+MODEL_TYPES = sorted({model_type for names in _HEADS for model_type in names})
+
+
+def attempts():
+    """Options for `build` to try in turn, as no one recipe suits every architecture."""
+    for layers in (2, 4, None):  # a hybrid may need several to have one with attention
+        yield {"layers": layers}
+        yield {"layers": layers, "num_key_value_heads": 4}
+        yield {"layers": layers, "keep": ("head_dim", "qk_rope_head_dim", "v_head_dim")}
+
+
+def build(model_type, attention, layers=2, keep=(), **settings):
+    """The same weights for the same arguments, whatever the `attention`."""
+    name = next(names[model_type] for names in _HEADS if model_type in names)
+    model_class = getattr(transformers, name if isinstance(name, str) else name[0])
+    sizes = _SIZES | (dict.fromkeys(_DEPTHS, layers) if layers else {}) | settings
+    sizes = {name: size for name, size in sizes.items() if name not in keep}
+
+    def construct():
+        config = _shrunk(transformers.CONFIG_MAPPING[model_type](), sizes, settings)
+        return model_class._from_config(
+            config, attn_implementation=attention, experts_implementation="eager"
+        )
+
+    with torch.device("meta"):
+        if (count := construct().num_parameters()) > _MOST_PARAMETERS:
+            raise ValueError(f"still has {count:,} parameters")
+    torch.manual_seed(0)
+    model = construct().float().eval()
+    if model.can_generate():
+        model.generation_config.decoder_start_token_id = _SIZES["decoder_start_token_id"]
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.is_floating_point():  # so that no sink, gate or bias stays at zero
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    return model
+
+
+def _shrunk(default, sizes, forced):
+    known = default.to_dict()
+    changes = {
+        name: size
+        for name, size in sizes.items()
+        if name in known and (type(known[name]) is int or name in forced)
+    }
+    for name in default.sub_configs:
+        if (part := getattr(default, name, None)) is not None:
+            changes[name] = _shrunk(part, sizes, forced).to_dict()
+    return type(default)(**changes)
+
+
+def text_inputs(model, padding=None):
+    """Two sequences; with `padding` "left" or "right", the second is the shorter."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(4, VOCABULARY, (2, LENGTH), generator=generator)
+    inputs = {"input_ids": ids}
+    if padding is not None:
+        inputs["attention_mask"] = torch.ones_like(ids)
+        inputs["attention_mask"][1, :PADDING] = 0
+        if padding == "right":
+            inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids[:, :7].flip(1)
+    return inputs
+
+
+def other_inputs(model):
+    """Images or sound, for a model that takes them; or None."""
+    generator, config = torch.Generator().manual_seed(0), model.config
+    accepted = inspect.signature(model.forward).parameters
+    if "pixel_values" in accepted and (
+        "input_ids" not in accepted or hasattr(model, "logit_scale")
+    ):
+        size = getattr(getattr(config, "vision_config", config), "image_size", 64)
+        size = (size, size) if isinstance(size, int) else size
+        images = {"pixel_values": torch.randn(1, 3, *size, generator=generator)}
+        return images | (text_inputs(model, "right") if "input_ids" in accepted else {})
+    if model.main_input_name == "input_values":
+        mask = (torch.arange(4000) < torch.tensor([[4000], [3000]])).long()
+        return {"input_values": torch.randn(2, 4000, generator=generator), "attention_mask": mask}
+    if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
+        shape = 1, config.num_mel_bins, 2 * config.max_source_positions
+        features = torch.randn(shape, generator=generator)
+        return {"input_features": features, "decoder_input_ids": torch.tensor([[2, 7, 9]])}
+    return None
+
+
+def prediction(model, inputs):
+    """The model's first output, without the positions that are padding."""
+    output = model(**inputs)[0]
+    mask = inputs.get("attention_mask")
+    if mask is not None and output.shape[:2] == mask.shape:
+        return output[mask.bool()]
+    return output
+
+
+def generated_logits(model, inputs, **options):
+    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
+    output = model.generate(
+        **inputs, max_new_tokens=3, min_new_tokens=3, do_sample=False, disable_compile=True,
+        output_logits=True, return_dict_in_generate=True, **options,
+    )  # fmt: skip
+    return torch.stack(output.logits)
