@@ -1,8 +1,45 @@
 """Fused masked and exact top-k attention for PyTorch."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from fasterattn import layers
+from fasterattn import nn as nn  # not in __all__: a star import would hide torch.nn
+from fasterattn._activate import activate, deactivate
 from fasterattn._attention import attention, attention_weights, varlen_attention
+from fasterattn._convert import convert
+from fasterattn._sdpa import scaled_dot_product_attention
 from fasterattn._sparse_mask import SparseMask
+from fasterattn._textbook import masked_self_attention, self_attention, sparse_attention
 
 __version__ = "0.1.0"
 
-__all__ = ["SparseMask", "attention", "attention_weights", "varlen_attention"]
+__all__ = [
+    "SparseMask",
+    "activate",
+    "attention",
+    "attention_weights",
+    "convert",
+    "deactivate",
+    "layers",
+    "masked_self_attention",
+    "scaled_dot_product_attention",
+    "self_attention",
+    "sparse_attention",
+    "varlen_attention",
+]
+
+# Imported on first use: they need packages that are optional or slow to load.
+_LAZY_MODULES = ("distributed", "huggingface", "plot")
+
+if TYPE_CHECKING:
+    from fasterattn import distributed as distributed
+    from fasterattn import huggingface as huggingface
+    from fasterattn import plot as plot
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in _LAZY_MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,145 @@
+import inspect
+import itertools
+
+import pytest
+import torch
+from drop_ins.agreement import assert_agrees, called
+
+import fasterattn
+
+BATCH, HEADS, WIDTH, QUERIES, KEYS = 3, 4, 32, 7, 11
+
+
+def pair(**options):
+    """In training mode, which keeps torch's module on its slow path."""
+    theirs = torch.nn.MultiheadAttention(WIDTH, HEADS, **options)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    ours = fasterattn.nn.MultiheadAttention(WIDTH, HEADS, **options)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+def inputs(module, batched=True):
+    def make(length, width):
+        shape = (BATCH, length) if module.batch_first else (length, BATCH)
+        return torch.randn(*(shape if batched else (length,)), width, requires_grad=True)
+
+    return make(QUERIES, WIDTH), make(KEYS, module.kdim), make(KEYS, module.vdim)
+
+
+def mask_of(kind, *shape):
+    blocked = (torch.rand(shape) < 0.3).index_fill(-1, torch.tensor([0]), False)
+    additive = torch.zeros(shape).masked_fill(blocked, -torch.inf)
+    learned = (additive + torch.randn(shape)).requires_grad_()
+    return {None: None, "bool": blocked, "additive": additive, "learned": learned}[kind]
+
+
+@pytest.mark.parametrize("method", ["__init__", "forward"])
+def test_has_torchs_arguments_and_defaults(method):
+    ours, theirs = (
+        [(p.name, p.default) for p in inspect.signature(getattr(cls, method)).parameters.values()]
+        for cls in (fasterattn.nn.MultiheadAttention, torch.nn.MultiheadAttention)
+    )
+    assert [each for each in ours if each[0] != "top_k"] == theirs
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_first": True},
+        {"bias": False},
+        {"kdim": 5, "vdim": 9},
+        {"add_bias_kv": True},
+        {"add_zero_attn": True},
+        {"add_bias_kv": True, "add_zero_attn": True, "batch_first": True, "kdim": 5},
+    ],
+    ids=lambda options: "-".join(options) or "default",
+)
+@pytest.mark.parametrize("batched", [True, False], ids=["batched", "unbatched"])
+@pytest.mark.parametrize("weights", ["none", "mean", "heads"])
+def test_constructor_arguments(options, batched, weights, kernel_calls):
+    ours, theirs = pair(**options)
+    assert_agrees(
+        ours, theirs, *inputs(ours, batched),
+        key_padding_mask=mask_of("bool", *([BATCH] if batched else []), KEYS),
+        attn_mask=mask_of("bool", BATCH * HEADS if batched else HEADS, QUERIES, KEYS),
+        need_weights=weights != "none", average_attn_weights=weights == "mean",
+    )  # fmt: skip
+    assert called(kernel_calls) == (["forward", "backward"] if weights == "none" else ["weights"])
+
+
+@pytest.mark.filterwarnings("ignore:Support for mismatched")
+@pytest.mark.parametrize(
+    "pairs, padding", list(itertools.product([None, "bool", "additive", "learned"], repeat=2))
+)
+def test_kinds_of_mask(pairs, padding, kernel_calls):
+    ours, theirs = pair()
+    assert_agrees(
+        ours, theirs, *inputs(ours), mask_of(padding, BATCH, KEYS),
+        need_weights=False, attn_mask=mask_of(pairs, QUERIES, KEYS),
+    )  # fmt: skip
+    problem = kernel_calls[0][1]
+    if padding != "learned":  # only then must the two be added
+        assert all(x is None or x.numel() <= QUERIES * KEYS for x in (problem.mask, problem.bias))
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("padding", [None, "bool"])
+@pytest.mark.parametrize("add_zero_attn", [False, True])
+def test_causal_hint_in_self_attention(need_weights, padding, add_zero_attn, kernel_calls):
+    ours, theirs = pair(add_zero_attn=add_zero_attn)
+    x, future = inputs(ours)[0], torch.ones(QUERIES, QUERIES, dtype=torch.bool).triu(1)
+    padding = mask_of(padding, BATCH, QUERIES)
+    assert_agrees(ours, theirs, x, x, x, padding, need_weights, future, is_causal=True)
+    assert (kernel_calls[0][1].mask is None) == (padding is None and not need_weights)
+
+
+def test_returned_weights_made_the_output(kernel_calls):
+    module = fasterattn.nn.MultiheadAttention(WIDTH, HEADS, 0.5, False, batch_first=True, top_k=4)
+    query, key, value = inputs(module)
+    output, weights = module(query, key, value, average_attn_weights=False)
+    assert set((weights != 0).sum(-1).unique().tolist()) == {0, 1, 2, 3, 4}
+    values = torch.nn.functional.linear(value, module.in_proj_weight[2 * WIDTH :])
+    heads = weights @ values.view(BATCH, KEYS, HEADS, -1).transpose(1, 2)
+    assert torch.equal(output, module.out_proj(heads.transpose(1, 2).flatten(2)))
+    assert called(kernel_calls) == ["weights"]
+
+
+def test_dropout_is_for_training_only(kernel_calls):
+    module, _ = pair(dropout=0.25)
+    module(*inputs(module), need_weights=False)
+    module.eval()(*inputs(module), need_weights=False)
+    assert [problem.dropout_p for _, problem in kernel_calls] == [0.25, 0]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_placed_by_hand_in_an_encoder_that_nests_its_input(kernel_calls):
+    layer = torch.nn.TransformerEncoderLayer(WIDTH, HEADS, 48, batch_first=True)
+    theirs = torch.nn.TransformerEncoder(layer, 2).eval()
+    layer.self_attn = fasterattn.nn.MultiheadAttention(WIDTH, HEADS, batch_first=True)
+    ours = torch.nn.TransformerEncoder(layer, 2).eval()
+    ours.load_state_dict(theirs.state_dict())
+    padding = torch.arange(KEYS) >= torch.tensor([[KEYS], [4], [9]])
+    assert_agrees(ours, theirs, torch.randn(BATCH, KEYS, WIDTH), src_key_padding_mask=padding)
+    assert called(kernel_calls) == ["forward"] * 2
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"query": torch.ones(7, 3, 31)}, ValueError, r"query has shape .* \[length, batch, 32\]"),
+        ({"key": torch.ones(11, 1, 32)}, ValueError, "key has shape .* batch size"),
+        ({"value": torch.ones(10, 3, 32)}, ValueError, "value has shape"),
+        ({"attn_mask": torch.ones(3, 7, 11)}, ValueError, r"expected \[7, 11\] or \[12, 7, 11\]"),
+        ({"attn_mask": torch.ones(7, 11).long()}, TypeError, "attn_mask must be bool"),
+        ({"key_padding_mask": torch.ones(11, 3)}, ValueError, r"key_padding_mask .* \[3, 11\]"),
+    ],
+)
+def test_errors(change, error, message):
+    module, _ = pair()
+    arguments = dict(zip(("query", "key", "value"), inputs(module), strict=True))
+    with pytest.raises(error, match=message):
+        module(**arguments | change)
