@@ -1,0 +1,13 @@
+"""Pictures of attention weights, positional encodings and benchmark results.
+
+Each function returns a matplotlib Figure: call its `savefig`, or `pyplot.show()`.
+"""
+
+from fasterattn import _extras
+
+_extras.require("matplotlib", "plot")
+
+from fasterattn.plot._heat_maps import attention_map, positional_encoding  # noqa: E402
+from fasterattn.plot._scaling import scaling  # noqa: E402
+
+__all__ = ["attention_map", "positional_encoding", "scaling"]

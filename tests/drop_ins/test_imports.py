@@ -1,0 +1,38 @@
+import subprocess
+import sys
+
+import pytest
+
+import fasterattn
+from fasterattn import _extras
+
+
+def test_heavy_packages_load_on_first_use():
+    script = """
+import sys
+import fasterattn
+import torch
+
+fasterattn.convert(torch.nn.MultiheadAttention(4, 2))
+assert not {"triton", "transformers", "matplotlib", "torch._dynamo"} & sys.modules.keys()
+assert fasterattn.layers.EncoderLayer and fasterattn.nn.MultiheadAttention
+assert fasterattn.plot.scaling and fasterattn.distributed.sequence_parallel_attention
+assert fasterattn.huggingface.register
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "extra, package", [("plot", "matplotlib"), ("huggingface", "transformers")]
+)
+def test_a_missing_extra_says_what_to_install(extra, package, monkeypatch):
+    _extras.require(package, extra)
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"fasterattn.{extra}", raising=False)
+    monkeypatch.delitem(vars(fasterattn), extra, raising=False)
+    with pytest.raises(ImportError, match=rf"{package} .* pip install 'fasterattn\[{extra}\]'"):
+        getattr(fasterattn, extra)
+
+
+def test_unknown_names_are_attribute_errors():
+    assert not hasattr(fasterattn, "flash")
