@@ -1,0 +1,109 @@
+"""Run a Hugging Face text model on its own attention and on fasterattn, dense and top-k."""
+
+import argparse
+import json
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from fasterattn import _extras
+from fasterattn.cli._text_file import read_text
+from fasterattn.cli.errors import CommandError
+
+if TYPE_CHECKING:
+    from fasterattn.cli._comparison import Report
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
+    )
+    parser.add_argument(
+        "--text",
+        metavar="FILE",
+        help="UTF-8 or UTF-16 text; - is stdin (default: a built-in story)",
+    )
+    parser.add_argument(
+        "--top-k",
+        type=_counts,
+        default=[],
+        metavar="K[,K...]",
+        help="also try these k, as in 16,64",
+    )
+    parser.add_argument(
+        "--max-tokens", type=_count, default=1024, metavar="N",
+        help="cut the text at N tokens, or where the model must (default: %(default)s)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--repeats", type=_count, default=3, metavar="N",
+        help="time each variant N times and report the best (default: %(default)s)",
+    )  # fmt: skip
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.text is None:
+        text = (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8").strip()
+    else:
+        text = read_text(arguments.text)
+    try:
+        _extras.require("transformers", "huggingface")
+    except ImportError as error:
+        raise CommandError(str(error)) from None
+    from rich.console import Console
+
+    from fasterattn.cli import _comparison, _text_models
+
+    with Console(stderr=True).status("loading the model") as status:
+        task = _text_models.load(arguments.model, text, arguments.max_tokens)
+        report = _comparison.compare(task, arguments.top_k, arguments.repeats, status.update)
+    if arguments.json:
+        content = report._asdict() | {"results": [row._asdict() for row in report.results]}
+        print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
+    else:
+        _print_table(report)
+    return 0
+
+
+def _print_table(report: "Report") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    print(f"{report.model}: {report.kind}, {report.tokens:,} tokens, float32 on {report.device}")
+    if report.tokens < report.text_tokens:
+        print(f"The text has {report.text_tokens:,} tokens and was cut to {report.tokens:,}.")
+    table = Table("attention", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    headings = ["time", "speed-up", f"{report.compared} error", "same top-1", "perplexity"]
+    own = report.results[0]
+    for heading in headings[: 3 + (own.agreement is not None) + (own.perplexity is not None)]:
+        table.add_column(heading, justify="right")
+    for row in report.results:
+        cells = [
+            row.attention + ("" if row.top_k is None else f" k={row.top_k}"),
+            f"{row.seconds * 1e3:,.1f} ms",
+            f"{own.seconds / row.seconds:.2f}x",
+            "-" if row is own else f"{row.error:.1e}",
+        ]
+        if row.agreement is not None:
+            cells.append("-" if row is own else f"{row.agreement:.1%}")
+        if row.perplexity is not None:
+            cells.append(f"{row.perplexity:,.2f}")
+        table.add_row(*cells)
+    Console(highlight=False, markup=False).print(table)
+    print(
+        f"Time is for the whole model. The error is the largest difference from the first row,\n"
+        f"whose largest {report.compared} is {report.largest:.3g}."
+        + (f" Perplexity is that of {report.predicted}." if report.predicted else "")
+    )
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return list(dict.fromkeys(_count(part) for part in text.split(",")))
