@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fasterattn import _ops, backends
-from fasterattn._eager import is_plain, is_transformed
+from fasterattn._eager import is_differentiated_by_transform, is_plain
 from fasterattn._problem import Problem, score_dtype
 from fasterattn.backends.reference import per_query_head
 
@@ -162,7 +162,7 @@ def _differentiable(
     def call(*inputs: Any) -> Any:
         if is_plain(inputs):
             return direct.apply(*inputs) if torch.is_grad_enabled() else kernel(*inputs)
-        if not torch.compiler.is_compiling() and is_transformed():
+        if not torch.compiler.is_compiling() and is_differentiated_by_transform():
             return transformed.apply(*inputs)
         return op(*inputs)
 

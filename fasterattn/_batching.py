@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ def over_batch_axes(
         fields = {name: t.expand(*batch, *t.shape[len(batch) :]) for name, t in fields.items()}
     elif not all(_folds(t, batch) for name, t in fields.items() if name not in BATCHED_FIELDS[:3]):
         return _slice_by_slice(run, problem, fields)
-    folded = {name: tensor.flatten(0, len(batch) - 1) for name, tensor in fields.items()}
+    folded: dict[str, Any] = {
+        name: tensor.flatten(0, len(batch) - 1) for name, tensor in fields.items()
+    }
     results = run(problem._replace(**folded))
     return [None if result is None else result.unflatten(0, batch) for result in results]
 

@@ -1,5 +1,6 @@
 """Checks of single arguments. Each error names the argument, what came and what was expected."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -112,24 +113,21 @@ def per_head(name: str, tensor: Any, heads: int, query: Tensor) -> Tensor:
 
 def check_offset_values(name: str, starts: Tensor, tokens: int, longest: int | None) -> None:
     """Reads `starts`, so it is for backends on which that costs no synchronisation."""
-    lengths = starts.diff()
-    if starts[0] != 0:
-        raise ValueError(f"cu_seqlens_{name} must start at 0, got {int(starts[0])}")
-    if (lengths < 0).any():
-        at = int((lengths < 0).nonzero()[0])
-        raise ValueError(
-            f"cu_seqlens_{name} must not decrease, got {int(starts[at])} then "
-            f"{int(starts[at + 1])} at index {at}"
-        )
-    if starts[-1] > tokens:
-        raise ValueError(
-            f"cu_seqlens_{name} ends at {int(starts[-1])}, past the {tokens} packed tokens"
-        )
-    if longest is not None and (lengths > longest).any():
-        raise ValueError(
-            f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} holds a sequence of "
-            f"{int(lengths.max())} tokens"
-        )
+    values = starts.tolist()
+    if values[0] != 0:
+        raise ValueError(f"cu_seqlens_{name} must start at 0, got {values[0]}")
+    for at, (start, stop) in enumerate(itertools.pairwise(values)):
+        if stop < start:
+            raise ValueError(
+                f"cu_seqlens_{name} must not decrease, got {start} then {stop} at index {at}"
+            )
+        if longest is not None and stop - start > longest:
+            raise ValueError(
+                f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} holds a sequence of "
+                f"{stop - start} tokens"
+            )
+    if values[-1] > tokens:
+        raise ValueError(f"cu_seqlens_{name} ends at {values[-1]}, past the {tokens} packed tokens")
 
 
 def check_sequences(problem: Problem) -> None:

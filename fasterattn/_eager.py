@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _functorch,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -19,9 +20,12 @@ from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 
-def is_transformed() -> bool:
-    """Whether a torch.func transform or forward-mode differentiation is under way."""
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+def is_differentiated_by_transform() -> bool:
+    """Whether forward mode, or one of torch.func's derivatives, is under way."""
+    layers = _functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(
+        layer.key() == _functorch.TransformType.Grad for layer in layers
+    )
 
 
 def is_plain(arguments: Iterable[object]) -> bool:
@@ -30,7 +34,8 @@ def is_plain(arguments: Iterable[object]) -> bool:
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _is_tracing()
-        or is_transformed()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     ):
         return False
     for argument in arguments:

@@ -50,11 +50,11 @@ def _both(mask: Tensor | None, other: Tensor) -> Tensor:
 
 def _indices(rows: Any, queries: int, device: torch.device) -> Tensor:
     """int64 [rows], none negative."""
-    if isinstance(rows, slice):
-        chosen = range(queries)[rows]
-        return chosen.start + chosen.step * torch.arange(len(chosen), device=device)
     expected = "rows must be a slice, or a sequence or 1-D tensor of ints"
     try:
+        if isinstance(rows, slice):
+            chosen = range(queries)[rows]
+            return chosen.start + chosen.step * torch.arange(len(chosen), device=device)
         indices = torch.as_tensor(rows)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{expected}, got {rows!r}") from error

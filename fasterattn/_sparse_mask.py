@@ -18,6 +18,9 @@ from fasterattn._tile_bits import (
     tiles_to_dense,
 )
 
+# Rectangles: first query, end of the queries, first key, end of the keys. The four broadcast.
+_Area = tuple[Tensor | int, Tensor | int, Tensor | int, Tensor | int]
+
 
 class SparseMask:
     """A reusable `mask=` that lists the visible 64 x 64 tiles, with bits for the partial ones.
@@ -60,7 +63,7 @@ class SparseMask:
 
             first = torch.arange(0, length, TILE)
             crossing = first[global_words != 0]
-            areas = [
+            areas: list[_Area] = [
                 (first, first + TILE, first - window, first + TILE + window),
                 (crossing, crossing + TILE, 0, length),
                 (0, length, crossing, crossing + TILE),
@@ -115,7 +118,7 @@ class SparseMask:
                 return torch.where(rows < global_end, -1, words)
 
             first = torch.arange(blocks) * size
-            areas = [
+            areas: list[_Area] = [
                 (first, first + size, first - reach * size, first + (reach + 1) * size),
                 (first[:, None], first[:, None] + size, drawn, drawn + size),
                 (0, global_end, 0, length),
@@ -172,10 +175,8 @@ class SparseMask:
         return self._offsets, self._columns, self._kinds, self._patterns
 
     @classmethod
-    def _from_areas(
-        cls, length: int, areas: Sequence[Sequence[Tensor | int]], words_of: WordsOf
-    ) -> "SparseMask":
-        """`areas` (first query, end, first key, end; each broadcasting) cover all that is seen."""
+    def _from_areas(cls, length: int, areas: Sequence[_Area], words_of: WordsOf) -> "SparseMask":
+        """`areas` cover all that is seen; `words_of` says what is, within them."""
         tiles, found = max(tile_count(length), 1), []
         for area in areas:
             edges = torch.broadcast_tensors(*(torch.as_tensor(edge) for edge in area))

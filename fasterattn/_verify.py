@@ -16,6 +16,7 @@ from fasterattn._attention import attention, varlen_attention
 from fasterattn._dropout import dropout_factors
 from fasterattn._normalise import describe, with_sequences
 from fasterattn._problem import Problem, score_dtype
+from fasterattn._row_selection import select_rows
 from fasterattn.backends import reference
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
@@ -47,7 +48,8 @@ def deviation(name: str, ours: Tensor, plain: Tensor, exact: Tensor, factor: int
     # Where plain PyTorch overflows, it excuses nothing.
     plain_error = (plain - exact)[finite].nan_to_num(0, 0, 0).abs().max()
     allowed = factor * plain_error + 4 * epsilon * exact[finite].abs().max()
-    return Deviation(name, float((ours - exact)[finite].abs().max()), float(allowed))
+    error = (ours - exact)[finite].abs().nan_to_num(math.inf, math.inf).max()
+    return Deviation(name, float(error), float(allowed))
 
 
 def compare(
@@ -70,18 +72,13 @@ def compare(
     for name in _DIFFERENTIABLE:
         if given.get(name) is not None:
             given[name] = given[name].detach().requires_grad_(gradients)
-    wide = {
-        name: x.detach().double().requires_grad_(x.requires_grad)
-        if isinstance(x, Tensor) and x.is_floating_point()
-        else x
-        for name, x in given.items()
-    }
+    wide = _cast(given, torch.float64)
     ours = _seeded(lambda: _run(backend, given))
     problem, wide_problem = _seeded(lambda: _describe(given)), _seeded(lambda: _describe(wide))
     scores = reference.scores(wide_problem).detach()
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
     judged = torch.ones_like(ours[1], dtype=torch.bool)
-    if problem.top_k is not None and not exact_scores:
+    if not exact_scores:
         judged = ~_close_rows(wide_problem, scores, score_dtype(query.dtype))
 
     generator = torch.Generator().manual_seed(_SEED)
@@ -105,12 +102,7 @@ def compare(
     exact = results(reference.attention(wide_problem), wide)
     if query.dtype is torch.float64:
         # Nothing wider shows float64's own error, so float32's is scaled down to stand for it.
-        narrow = {
-            name: x.detach().float().requires_grad_(x.requires_grad)
-            if isinstance(x, Tensor) and x.is_floating_point()
-            else x
-            for name, x in given.items()
-        }
+        narrow = _cast(given, torch.float32)
         rough = results(_unfused(_seeded(lambda: _describe(narrow)), kept), narrow)
         ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
         # Twice, as the oracle is then as far from the truth as the kernel.
@@ -119,6 +111,26 @@ def compare(
         deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
         for name in mine
     ]
+
+
+def check_rows(outputs: dict[str, Tensor], rows: Tensor, **given: Any) -> list[Deviation]:
+    """Judges some `rows` of outputs that claim to be `attention(**given)`, at any size."""
+    problem = select_rows(_describe(given), rows)
+    wide_problem = select_rows(_describe(_cast(given, torch.float64)), rows)
+    scores = reference.scores(wide_problem)
+    judged = ~_close_rows(wide_problem, scores, score_dtype(problem.query.dtype))
+    plain = _unfused(problem, reference.keep_top_k(scores, problem.top_k) != -math.inf)[0][judged]
+    exact = reference.attention(wide_problem)[0][judged]
+    return [deviation(name, x[:, :, rows][judged], plain, exact) for name, x in outputs.items()]
+
+
+def _cast(given: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        name: x.detach().to(dtype).requires_grad_(x.requires_grad)
+        if isinstance(x, Tensor) and x.is_floating_point()
+        else x
+        for name, x in given.items()
+    }
 
 
 def _seeded(run: Callable[[], Any]) -> Any:
@@ -145,7 +157,8 @@ def _describe(given: dict[str, Any]) -> Problem:
         "query_offset": 0 if "cu_seqlens" in given else None,
     }
     names = inspect.signature(describe).parameters
-    problem = describe(**{name: given.get(name, defaults.get(name)) for name in names})
+    arguments: Any = {name: given.get(name, defaults.get(name)) for name in names}
+    problem = describe(**arguments)
     if "cu_seqlens" not in given:
         return problem
     query_starts, key_starts = given["cu_seqlens"]
@@ -173,8 +186,7 @@ def _unfused(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
 
 def _close_rows(problem: Problem, scores: Tensor, dtype: torch.dtype) -> Tensor:
     """[B, H, L]: rows whose selection could differ by rounding in `dtype`."""
-    assert problem.top_k is not None
-    if problem.top_k >= scores.shape[-1]:
+    if problem.top_k is None or problem.top_k >= scores.shape[-1]:
         return scores.new_zeros(scores.shape[:-1], dtype=torch.bool)
     last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
     # A dot product's rounding follows the size of its terms, even where they cancel.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._problem import Gradients, Problem
+from fasterattn.backends import cpu as cpu  # so that a broken extension is reported at import
 
 NAMES = ("cpu", "triton", "reference")
 TRITON_MAX_HEAD_SIZE = 256

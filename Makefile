@@ -1,0 +1,80 @@
+# Every target sets up what it needs in .venv. Only Python and a C++ compiler must be there already,
+# except where a target says otherwise.
+
+PYTHON ?= python3
+BIN := .venv/bin
+# Two test processes share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+# The numerics tests, on a build of the kernels that runs in another process.
+REMOTE := $(PYTEST) -q -p native.remote tests/numerics tests/test_properties.py
+FUZZ_CASES ?= 5000
+FUZZ_SEED ?= 1
+
+.PHONY: build demo test lint format bench bench-avx2 fuzz sanitize emulate clang packages clean
+
+.venv/installed: requirements-dev.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+build: .venv/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/fasterattn bench --quick
+
+test: build
+	$(PYTEST) -q --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy setup.py csrc/build_plan.py
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/installed
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build
+	$(BIN)/python -m pip install --quiet onnx onnxruntime || echo "going on without ONNX Runtime"
+	$(BIN)/python -m pytest -q benchmarks/test_cpu.py -k "not avx2-" --results build/cpu.json $(ARGS)
+
+# torch, MKL and oneDNN each have their own switch.
+bench-avx2: build
+	FASTERATTN_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
+	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k avx2- --results build/cpu-avx2.json $(ARGS)
+
+# FUZZ_CASES for each instruction set, and a fifth as many in Triton's interpreter.
+fuzz: build
+	FUZZ_CASES=$(FUZZ_CASES) FUZZ_SEED=$(FUZZ_SEED) $(PYTEST) -q tests/test_properties.py $(ARGS)
+
+sanitize: build
+	CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  $(BIN)/python tests/native/build_server.py build/sanitize
+	$(REMOTE) -k "not triton" --exitfirst --server build/sanitize/server
+
+# On x86-64 Linux; needs g++-aarch64-linux-gnu and qemu-user.
+emulate: build
+	CXX=aarch64-linux-gnu-g++ CXXFLAGS=-Werror $(BIN)/python tests/native/build_server.py build/neon
+	$(REMOTE) -k neon --expect neon,portable \
+	  --server "qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/server"
+	CXXFLAGS=-Werror $(BIN)/python tests/native/build_server.py build/x86
+	$(REMOTE) -k "avx2 and (dtype or together)" --expect avx2,portable \
+	  --server "qemu-x86_64 -cpu max,-avx512f build/x86/server"
+	$(REMOTE) -k "portable and (dtype or together)" --expect portable \
+	  --server "qemu-x86_64 -cpu Nehalem build/x86/server"
+
+# Needs clang, and its OpenMP runtime for the threads to be tested.
+clang: build
+	CXX=clang++ CXXFLAGS=-Werror $(BIN)/python tests/native/build_server.py build/clang
+	$(REMOTE) -k "not triton" --server build/clang/server
+
+packages: .venv/installed
+	tests/check_packages.sh $(BIN)/python
+
+clean:
+	rm -rf build dist fasterattn/*.so

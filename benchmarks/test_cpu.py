@@ -1,0 +1,32 @@
+"""The registry's cases under pytest-benchmark. A wrong result fails; a slow one never does.
+
+pytest-benchmark times fasterattn. Before each of its rounds every contender is timed in turn, so
+that they see the same machine; those times give the ratios, and are stored in `extra_info`.
+"""
+
+import pytest
+
+from fasterattn._bench.case import OURS
+from fasterattn._bench.registry import SUITES
+from fasterattn._bench.runner import Trial
+
+SECONDS_EACH = 6
+
+CASES = [
+    pytest.param(
+        suite, case, id=f"{suite}-{case.name}", marks=[pytest.mark.download] * (suite == "models")
+    )
+    for suite, cases in SUITES.items()
+    if suite != "quick"
+    for case in cases
+]
+
+
+@pytest.mark.parametrize(("suite", "case"), CASES)
+def test_case(benchmark, results, suite, case):
+    trial = Trial(case)
+    benchmark.group = suite
+    rounds = trial.rounds_within(SECONDS_EACH)
+    benchmark.pedantic(trial.contest.contenders[OURS], setup=trial.run_round, rounds=rounds)
+    benchmark.extra_info["contenders"] = trial.results()
+    results += [{"suite": suite, **result} for result in trial.results()]

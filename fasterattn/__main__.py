@@ -1,0 +1,3 @@
+from fasterattn.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,62 @@
+"""What a benchmark case is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from fasterattn._verify import Deviation
+
+OURS = "fasterattn"
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A case with its inputs made. Contenders are called in turn on the same tensors."""
+
+    contenders: dict[str, Callable[[], object]]
+    # The error of each contender that solves the same problem. Raises WrongResult if ours fails.
+    check: Callable[[], dict[str, float]]
+    refresh: Callable[[], object] = lambda: None  # draws new inputs in place
+    # What the problem needs at the least, over visible pairs only: for the share of the ceiling.
+    flops: float | None = None
+    bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Case(ABC):
+    family: str
+    shape: tuple[int, int, int, int]  # B, H, L, E
+    floors: Mapping[str, float] = field(default_factory=dict)  # least speed-up over each peer
+    keys: int | None = None  # S, if it is not L
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def name(self) -> str:
+        words = "".join(c if c.isalnum() else " " for c in self.family).split()
+        size = "x".join(map(str, self.shape)) + ("" if self.keys is None else f"-on-{self.keys}")
+        return "-".join([*words, size]).lower()
+
+    @property
+    def key_count(self) -> int:
+        return self.shape[2] if self.keys is None else self.keys
+
+    @abstractmethod
+    def prepare(self) -> Contest: ...
+
+
+class WrongResult(Exception):
+    """fasterattn's result is outside the tolerance rule, so its time would mean nothing."""
+
+
+def require_right(deviations: Iterable[Deviation]) -> None:
+    for found in deviations:
+        if not found.passes:
+            raise WrongResult(f"{found.name}: error {found.error:.2e}, allowed {found.allowed:.2e}")
+
+
+def errors_if_right(deviations: list[Deviation]) -> dict[str, float]:
+    """`deviations` are named after contenders."""
+    require_right(found for found in deviations if found.name == OURS)
+    return {found.name: found.error for found in deviations}

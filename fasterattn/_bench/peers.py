@@ -1,0 +1,121 @@
+"""The other implementations, each given its best form of a problem.
+
+A peer takes the arguments of `fasterattn.attention`, does any preparation that a user could do
+once, and returns the call to time; or None if it is not installed.
+"""
+
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import dropout, scaled_dot_product_attention
+
+from fasterattn._sparse_mask import SparseMask
+
+Call = Callable[[], Tensor]
+Options = dict[str, Any]
+
+
+def visible(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
+    """The mask that was given, or the one that the other options amount to."""
+    mask = options.get("mask")
+    if mask is not None:
+        return mask.to_dense() if isinstance(mask, SparseMask) else mask
+    if not options.get("causal") and "window" not in options:
+        return None
+    left, right = options.get("window", (key.shape[2], 0))
+    return torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(right).triu(-left)
+
+
+def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """Dense, whatever `top_k` says."""
+    causal = options.get("causal", False)
+    mask = options.get("bias", None if causal else visible(query, key, options))
+    dropout_p, grouped = options.get("dropout_p", 0.0), key.shape[1] != query.shape[1]
+    return lambda: scaled_dot_product_attention(
+        query, key, value, mask, dropout_p, causal, enable_gqa=grouped
+    )
+
+
+def folded_sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """With each group of heads folded into the query axis, so that they share the keys' reads."""
+    call = sdpa(query.view(*key.shape[:2], -1, query.shape[3]), key, value, options)
+    return lambda: call().view(query.shape)
+
+
+def textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """Full scores, torch.topk, softmax, product."""
+    mask = visible(query, key, options)
+    hidden = None if mask is None else ~mask
+
+    def call() -> Tensor:
+        scores = query / math.sqrt(query.shape[3]) @ key.mT
+        if "bias" in options:
+            scores = scores + options["bias"]
+        if hidden is not None:
+            scores = scores.masked_fill(hidden, -math.inf)
+        if "top_k" in options:
+            best, keys = scores.topk(options["top_k"], sorted=False)
+            weights = torch.zeros_like(scores).scatter_(-1, keys, best.softmax(-1))
+        else:
+            weights = scores.softmax(-1)
+        return dropout(weights, options.get("dropout_p", 0.0)) @ value
+
+    return call
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """Compiled FlexAttention, with a block mask built beforehand. It has no CPU backward pass."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    rule, block_mask = options.get("rule"), None
+    if rule is not None:
+        block_mask = create_block_mask(
+            lambda batch, head, i, j: rule(i, j), None, None, query.shape[2], key.shape[2], "cpu"
+        )
+    torch.compiler.reset()
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return lambda: compiled(query, key, value, block_mask=block_mask)
+
+
+def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call | None:
+    """Its fused MultiHeadAttention operator. That takes the query as [B, L, H x E], and is timed
+    on a copy in that layout."""
+    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")):
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper
+
+    batch, heads, length, _ = query.shape
+    node = helper.make_node(
+        "MultiHeadAttention", ["q", "k", "v"], ["o"], domain="com.microsoft",
+        num_heads=heads, unidirectional=int(options.get("causal", False)),
+    )  # fmt: skip
+    *inputs, output = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in "qkvo")
+    model = helper.make_model(
+        helper.make_graph([node], "attention", inputs, [output]),
+        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=9,
+    )
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.log_severity_level = 3
+    # Its idle threads would otherwise spin through the next contender's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    feed = {"q": query.transpose(1, 2).flatten(2).numpy(), "k": key.numpy(), "v": value.numpy()}
+    return lambda: (
+        torch.from_numpy(session.run(None, feed)[0]).view(batch, length, heads, -1).transpose(1, 2)
+    )
+
+
+PEERS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Call | None]] = {
+    "sdpa": sdpa,
+    "sdpa-folded": folded_sdpa,
+    "textbook": textbook,
+    "flex": flex,
+    "onnxruntime": onnxruntime,
+}

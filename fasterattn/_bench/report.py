@@ -1,0 +1,75 @@
+"""Benchmark results as a table and as JSON."""
+
+import itertools
+import json
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from fasterattn._environment import environment
+
+FORMAT_VERSION = 1
+Result = dict[str, Any]
+
+
+def to_json(results: list[Result]) -> str:
+    """With a result to a line, which keeps files short and their diffs readable."""
+    head = json.dumps({"format_version": FORMAT_VERSION, "environment": environment()})
+    lines = ",\n".join(json.dumps(result) for result in results)
+    return f'{head[:-1]}, "results": [\n{lines}\n]}}\n'
+
+
+def by_case(results: list[Result]) -> list[list[Result]]:
+    return [list(group) for _, group in itertools.groupby(results, lambda result: result["case"])]
+
+
+def describe_shape(result: Result) -> str:
+    shape = ",".join(map(str, result["shape"]))
+    return shape if result["keys"] == result["shape"][2] else f"{shape} on {result['keys']}"
+
+
+def describe_time(seconds: float) -> str:
+    for unit, scale in (("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def misses_floor(result: Result) -> bool:
+    return result["floor"] is not None and result["speedup"] < result["floor"]
+
+
+def to_table(results: list[Result]) -> Table:
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        caption="Speed-up: the peer's time over fasterattn's; ! is below the project's floor. "
+        "Error: largest, against float64. Ceiling: share of the multiply-add or memory limit. "
+        "In top-k cases, sdpa is dense.",
+        caption_justify="left",
+    )
+    table.add_column("case [B,H,L,E]", overflow="fold")
+    table.add_column("contender", no_wrap=True)
+    for heading in ("time", "speed-up", "error", "peak MB", "ceiling"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for group in by_case(results):
+        columns = zip(*(_cells(result, peer=n > 0) for n, result in enumerate(group)), strict=True)
+        title = f"{group[0]['family']}\n{describe_shape(group[0])}"
+        table.add_row(title, *("\n".join(column) for column in columns), end_section=True)
+    return table
+
+
+def _cells(result: Result, peer: bool) -> list[str]:
+    def optional(name: str, form: str, unit: float = 1) -> str:
+        return "" if result[name] is None else format(result[name] / unit, form)
+
+    return [
+        result["contender"],
+        describe_time(result["seconds"]),
+        f"{'! ' * misses_floor(result)}{result['speedup']:.2f}x" if peer else "",
+        optional("error", ".0e"),
+        optional("peak_bytes", ".0f", 2**20),
+        optional("ceiling_share", ".0%"),
+    ]

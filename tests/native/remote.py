@@ -1,0 +1,130 @@
+"""A pytest plugin that sends every kernel call to server.cpp, in a process of its own.
+
+    pytest -p native.remote --server "qemu-aarch64 build/neon/server" --expect neon,portable
+
+The ordinary tests then judge a build that this Python could not load.
+"""
+
+import ctypes
+import shlex
+import struct
+import subprocess
+
+import pytest
+import torch
+
+from fasterattn._extension import extension
+
+DTYPES = [
+    torch.bool,
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    torch.float64,
+    torch.int32,
+    torch.int64,
+]
+TENSORS = ["query", "key", "value", "mask", "bias", "sinks", "alibi_slopes", "tile_offsets"]
+TENSORS += ["tile_columns", "tile_kinds", "tile_patterns", "query_starts", "key_starts"]
+UNBOUNDED = 2**61
+THREADS = 3  # odd, so that work divides unevenly
+MOST_BYTES = 2**26
+
+
+class Server:
+    def __init__(self, command):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.names = self.process.stdout.readline().decode().split()
+        self.chosen, self.calls = 0, 0
+
+    def instruction_sets(self):
+        return self.names
+
+    def instruction_set(self):
+        return self.names[self.chosen]
+
+    def set_instruction_set(self, name):
+        self.chosen = self.names.index(name)
+
+    def forward(self, problem, output, statistics, threads):
+        self.call(b"f", problem, [], [output, statistics])
+
+    def weights(self, problem, weights, statistics, threads):
+        self.call(b"w", problem, [], [weights, statistics])
+
+    def backward(self, problem, output, statistics, grads, threads):
+        self.call(b"b", problem, [output, statistics, *grads[:2]], grads[2:])
+
+    def call(self, entry, problem, inputs, results):
+        if problem.query.shape[:3].numel() == 0:
+            return
+        inputs = [getattr(problem, name) for name in TENSORS] + inputs
+        tensors = [*inputs, *results]
+        tensors += [None] * (len(TENSORS) + 8 - len(tensors))
+        if any(extent(tensor) > MOST_BYTES for tensor in tensors):
+            pytest.skip("too large to send to the server")
+        message = [entry, self.options(problem)]
+        message += [encode(tensor, n >= len(inputs)) for n, tensor in enumerate(tensors)]
+        self.process.stdin.write(b"".join(message))
+        self.process.stdin.flush()
+        replies = [(x, self.process.stdout.read(extent(x))) for x in results if extent(x)]
+        if self.process.stdout.read(1) != b".":
+            pytest.fail(f"the server ended with status {self.process.wait()}")
+        for tensor, reply in replies:
+            ctypes.memmove(tensor.data_ptr(), reply, len(reply))
+        self.calls += 1
+
+    def options(self, problem):
+        sides = [UNBOUNDED if side is None else side for side in (problem.left, problem.right)]
+        top_k = problem.top_k if (problem.top_k or UNBOUNDED) < problem.key.shape[2] else 0
+        seed = 0 if problem.seed is None else int(problem.seed)
+        return struct.pack(
+            "7q3d", self.chosen, THREADS, *sides, problem.query_offset, top_k, seed,
+            problem.score_scale, problem.softcap or 0, problem.dropout_p,
+        )  # fmt: skip
+
+
+def extent(tensor):
+    if tensor is None or tensor.numel() == 0:
+        return 0
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def encode(tensor, is_result):
+    sizes, strides, dtype, data = [1] * 4, [0] * 4, 0, b""
+    if tensor is not None:
+        sizes[: tensor.dim()], dtype = tensor.shape, DTYPES.index(tensor.dtype)
+    if extent(tensor):
+        data = ctypes.string_at(tensor.data_ptr(), extent(tensor))
+        for axis, stride in enumerate(tensor.stride()):
+            strides[axis] = 0 if sizes[axis] == 1 else stride * tensor.element_size()
+    return struct.pack("11q", dtype, is_result, len(data), *sizes, *strides) + data
+
+
+SERVER = pytest.StashKey[Server]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", required=True, help="the command that starts server.cpp")
+    parser.addoption("--expect", help="the instruction sets that it must offer, best first")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config):
+    options = early_config.known_args_namespace
+    server = early_config.stash[SERVER] = Server(shlex.split(options.server))
+    if not server.names or (options.expect and server.names != options.expect.split(",")):
+        raise pytest.UsageError(f"the server offers {server.names}, expected {options.expect}")
+    for name in dir(extension):
+        if not name.startswith("_") and hasattr(server, name):
+            setattr(extension, name, getattr(server, name))
+
+
+def pytest_sessionfinish(session):
+    """LeakSanitizer reports through the exit status."""
+    server = session.config.stash[SERVER]
+    server.process.communicate()
+    if server.process.returncode != 0 or server.calls == 0:
+        print(f"\nthe server ran {server.calls} calls; its status: {server.process.returncode}")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

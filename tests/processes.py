@@ -1,0 +1,22 @@
+"""Runs test code in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def run_python(code, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def output_of(code, **environment):
+    process = run_python(code, **environment)
+    assert process.returncode == 0, process.stderr
+    return process.stdout.strip()
