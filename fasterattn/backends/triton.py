@@ -1,0 +1,72 @@
+"""The Triton backend: checks that its kernels can run, and runs them on the operands' device."""
+
+import contextlib
+import importlib.util
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fasterattn._checks import check_sequences
+from fasterattn._problem import Gradients, Problem
+
+if importlib.util.find_spec("triton") is None:
+    raise ImportError(
+        'backend="triton", the default on a GPU, needs Triton: pip install "triton>=3.6". '
+        'backend="reference" runs without it.'
+    )
+
+from fasterattn.kernels import attention, tuning
+
+_INTERPRETER_LOCK = threading.Lock()
+
+
+def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
+    with _on_device(problem):
+        output, statistics = attention.forward(problem)
+    return output, statistics if with_statistics else None
+
+
+def backward(
+    problem: Problem,
+    output: Tensor,
+    statistics: Tensor,
+    output_grad: Tensor,
+    lse_grad: Tensor | None,
+    with_bias_grad: bool,
+) -> Gradients:
+    with _on_device(problem):
+        return attention.backward(
+            problem, output, statistics, output_grad, lse_grad, with_bias_grad
+        )
+
+
+def weights(problem: Problem) -> tuple[Tensor, Tensor]:
+    with _on_device(problem):
+        return attention.weights(problem)
+
+
+def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    query = problem.query
+    if query.is_cuda:
+        return torch.cuda.device(query.device)
+    if not (query.is_cpu and tuning.INTERPRETED):
+        raise ValueError(
+            f'backend="triton" needs CUDA or ROCm tensors, got a query on {query.device}. To run '
+            "CPU tensors in Triton's interpreter, set TRITON_INTERPRET=1 before starting Python."
+        )
+    check_sequences(problem)
+    return _interpreting()
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """The interpreter keeps its state in globals, and computes with numpy, which warns of inf."""
+    import numpy
+
+    with _INTERPRETER_LOCK, numpy.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        yield

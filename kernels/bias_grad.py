@@ -1,0 +1,120 @@
+"""The gradient of the bias, summed in a fixed order and never expanded to [B, H, L, S].
+
+A program owns one tile of the result, and visits every tile of scores that adds to it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasterattn._problem import Problem
+from fasterattn.kernels.arguments import Call, Region, View, broadcast_view, ceil_div, open_region
+from fasterattn.kernels.backward import CENTRE, Upstream, load_row_side, tile_grads
+from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
+from fasterattn.kernels.memory import line_pointers, load_tile, store
+from fasterattn.kernels.plan import Plan
+from fasterattn.kernels.scores import Tile
+from fasterattn.kernels.softmax import LARGEST, TOTAL
+from fasterattn.kernels.walk import key_walk_within, step_at
+
+
+class Summed(NamedTuple):
+    """For each axis of the scores but the keys', whether the kernel sums over it. Each is a constexpr."""
+
+    batches: Any
+    heads: Any
+    rows: Any
+
+
+def row_sums(problem: Problem, statistics: Tensor, upstream: Upstream) -> Tensor:
+    """[B, H, L, 1]: the gradient of a bias that is the same for every key. It needs no kernel.
+
+    Such a bias moves the lse with it, and moves the weights only against the sink.
+    """
+    largest, total = statistics[:, :, LARGEST.value], statistics[:, :, TOTAL.value]
+    sums = 0 * total if upstream.lse_grad is None else 0 * total + upstream.lse_grad
+    if problem.sinks is not None:
+        share = (problem.sinks[:, None] - largest).exp() / total
+        sums += share * upstream.terms[:, :, CENTRE.value]
+    return sums.masked_fill(total == 0, 0)[..., None]
+
+
+def new_sums(problem: Problem, bias: Tensor, add: bool) -> Tensor:
+    """Where the kernel writes. `sum_to_size` and a cast make the gradient of it."""
+    if bias.shape[2] == 1:
+        # One row has too few tiles to fill a GPU. Sums for each head take only linear memory.
+        return bias.new_zeros(*problem.query.shape[:2], 1, bias.shape[3], dtype=torch.float32)
+    return bias.new_zeros(bias.shape, dtype=torch.float32) if add else bias.new_empty(bias.shape)
+
+
+def sum_region(plan: Plan, upstream: Upstream, sums: Tensor, add: bool) -> None:
+    region, tiling = plan.region, plan.tiling("bias_grad")
+    counts = region.batches, region.key_heads * region.group, plan.row_blocks(tiling)
+    owners = math.prod(n for n, size in zip(counts, sums.shape[:3], strict=True) if size != 1)
+    grid = (owners * ceil_div(region.keys, tiling.keys),)
+    summed = Summed(*(tl.constexpr(size == 1) for size in sums.shape[:3]))
+    result = broadcast_view(sums, sums.shape[3])
+    plan.launch(_bias_grad, grid, tiling, upstream, result, summed, add)
+
+
+@triton.jit
+def _share(
+    program: tl.tensor, first: tl.tensor, count: tl.tensor, summed: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Takes one axis off the program id: what is left, and this program's start and count."""
+    if summed:
+        return program, first, count
+    else:
+        return program // count, first + program % count, tl.full([], 1, tl.int32)
+
+
+@triton.jit
+def _bias_grad(
+    call: Call,
+    sealed: Region,
+    spec: tl.constexpr,
+    upstream: Upstream,
+    result: View,
+    summed: tl.constexpr,
+    add: tl.constexpr,
+) -> None:
+    region = open_region(sealed)
+    row_block = region.first_row // spec.rows
+    row_blocks = tl.cdiv(region.first_row + region.rows, spec.rows) - row_block
+    head, heads = region.first_key_head * region.group, region.key_heads * region.group
+    key_blocks = tl.cdiv(region.keys, spec.keys)
+    rest, first_key = tl.program_id(0) // key_blocks, tl.program_id(0) % key_blocks * spec.keys
+    rest, row_block, row_blocks = _share(rest, row_block, row_blocks, summed.rows)
+    rest, head, heads = _share(rest, head, heads, summed.heads)
+    rest, batch, batches = _share(rest, region.first_batch, region.batches, summed.batches)
+    bounds = first_key, tl.minimum(first_key + spec.keys, region.keys)
+
+    total = tl.zeros([spec.rows, spec.keys], tl.float32)
+    for member in range(batches * heads * row_blocks):
+        matrix, start = member // row_blocks, (row_block + member % row_blocks) * spec.rows
+        area = whole_area(region, batch + matrix // heads)
+        rows = rows_at(area, region, head + matrix % heads, start, spec)
+        side = load_row_side(call, region, upstream, rows)
+        walk = key_walk_within(call, region, area, rows, bounds, spec)
+        for step in tl.range(walk.first, walk.stop, num_stages=1):
+            step_key, kind = step_at(call, walk, step, spec)
+            # A listed tile may be wider than this program's.
+            if step_key == first_key:
+                keys = keys_at(area, rows.head // region.group, first_key, spec)
+                pair = load_tile(call.key, keys), load_tile(call.value, keys)
+                grads = tile_grads(call, region, Tile(area, rows, keys, kind), side, pair, spec)
+                total += tl.where(rows.valid[:, None], grads.scores, 0.0)
+
+    lines = row_block * spec.rows + tl.arange(0, 1 if summed.rows else spec.rows)
+    columns = first_key + tl.arange(0, spec.keys)
+    inside = (columns < result.width)[None, :]
+    if summed.rows:
+        total = tl.sum(total, 0, keep_dims=True)
+    else:
+        inside &= ((lines >= region.first_row) & (lines < region.first_row + region.rows))[:, None]
+    starts = line_pointers(result, batch, head, lines)
+    store(starts[:, None] + columns[None, :], total, inside, add)

@@ -1,0 +1,149 @@
+"""Which queries or keys a program owns.
+
+Indices count tokens from the start of the tensors, in a packed batch too. Blocks are aligned to
+the start of their sequence whatever the region, so a row is in the same lane in every launch.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fasterattn.kernels.arguments import Call, Region, Spec
+
+
+class Area(NamedTuple):
+    """One sequence's part of the score matrix, cut to the region's rows."""
+
+    batch: tl.tensor
+    row_origin: tl.tensor  # the sequence's first query, which may lie before the region
+    first_row: tl.tensor
+    stop_row: tl.tensor
+    first_key: tl.tensor
+    stop_key: tl.tensor
+    shift: tl.tensor  # moves the region's diagonals to this sequence
+
+
+class Rows(NamedTuple):
+    """The query lanes of a tile."""
+
+    batch: tl.tensor
+    heads: tl.tensor  # [lanes]
+    index: tl.tensor  # [lanes]
+    valid: tl.tensor  # [lanes]
+    head: tl.tensor  # the first of `heads`
+    first: tl.tensor  # the least valid index
+    last: tl.tensor  # the greatest; less than `first` if there is none
+
+
+class Keys(NamedTuple):
+    """The key lanes of a tile."""
+
+    batch: tl.tensor
+    heads: tl.tensor  # one key head
+    index: tl.tensor  # [lanes]
+    valid: tl.tensor  # [lanes]
+    first: tl.tensor
+
+
+@triton.jit
+def rows_at(area: Area, region: Region, head: tl.tensor, start: tl.tensor, spec: Spec) -> Rows:
+    """The block of rows from `start`, for `spec.fold` heads from `head` within its group."""
+    lanes = tl.arange(0, spec.rows)
+    first = tl.maximum(start, area.first_row)
+    last = tl.minimum(start + spec.rows // spec.fold, area.stop_row) - 1
+    if spec.fold == 1:
+        heads, index = head + tl.zeros_like(lanes), start + lanes
+        valid = (index >= area.first_row) & (index < area.stop_row)
+    else:
+        heads, index = head + lanes % spec.fold, start + lanes // spec.fold
+        valid = (index >= first) & (index <= last)
+        valid &= head % region.group + lanes % spec.fold < region.group
+    return Rows(area.batch, heads, index, valid, head, first, last)
+
+
+@triton.jit
+def keys_at(area: Area, key_head: tl.tensor, start: tl.tensor, spec: Spec) -> Keys:
+    index = start + tl.arange(0, spec.keys)
+    return Keys(area.batch, key_head, index, index < area.stop_key, start)
+
+
+@triton.jit
+def whole_area(region: Region, batch: tl.tensor) -> Area:
+    return Area(batch, 0, region.first_row, region.first_row + region.rows, 0, region.keys, 0)
+
+
+@triton.jit
+def own_rows(call: Call, region: Region, spec: Spec) -> tuple[Area, Rows]:
+    """The rows of this program, in a grid of `Plan.row_programs`."""
+    step: tl.constexpr = spec.rows // spec.fold
+    folds = tl.cdiv(region.group, spec.fold)
+    batch, line, block, blocks = _place(region, region.key_heads * folds)
+    # The last rows first: under a causal mask they have the most work.
+    block = region.first_row // step + blocks - 1 - block
+    head = (region.first_key_head + line // folds) * region.group + line % folds * spec.fold
+    if call.sequences is None:
+        area = whole_area(region, batch)
+    else:
+        sequence, block = _find_sequence(call.sequences.query_starts, region, block, step)
+        area = _packed_area(call, region, sequence)
+    return area, rows_at(area, region, head, area.row_origin + block * step, spec)
+
+
+@triton.jit
+def own_keys(call: Call, region: Region, spec: Spec) -> tuple[Area, Keys]:
+    """The keys of this program, in a grid of `Plan.key_programs`."""
+    batch, line, block, _ = _place(region, region.key_heads)
+    if call.sequences is None:
+        area = whole_area(region, batch)
+    else:
+        sequence, block = _find_sequence(call.sequences.key_starts, region, block, spec.keys)
+        area = _packed_area(call, region, sequence)
+    start = area.first_key + block * spec.keys
+    return area, keys_at(area, region.first_key_head + line, start, spec)
+
+
+@triton.jit
+def scratch_rows(region: Region, numbers: tl.tensor) -> Rows:
+    """The rows that have these numbers in the region's scratch. Their scalar fields are unset."""
+    heads = region.key_heads * region.group
+    matrix = numbers // region.rows
+    batch, head = matrix // heads, region.first_key_head * region.group + matrix % heads
+    index = region.first_row + numbers % region.rows
+    return Rows(region.first_batch + batch, head, index, batch < region.batches, 0, 0, 0)
+
+
+@triton.jit
+def _place(region: Region, lines: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Splits the program id into batch, line and block. Only grid axis 0 may pass 65,535."""
+    blocks = tl.num_programs(0) // (region.batches * lines)
+    matrix, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    return region.first_batch + matrix // lines, matrix % lines, block, blocks
+
+
+@triton.jit
+def _find_sequence(
+    starts: tl.tensor, region: Region, block: tl.tensor, step: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence that owns `block`, and the block's number within it.
+
+    Sequence s owns the blocks from `starts[s] // step + s`. That leaves room for all its tokens
+    and wastes at most one block, however uneven the lengths are.
+    """
+    low, high = 0, region.sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) // step + middle <= block
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low, block - (tl.load(starts + low) // step + low)
+
+
+@triton.jit
+def _packed_area(call: Call, region: Region, sequence: tl.tensor) -> Area:
+    origin = tl.load(call.sequences.query_starts + sequence)
+    end = tl.load(call.sequences.query_starts + sequence + 1)
+    first_key = tl.load(call.sequences.key_starts + sequence)
+    stop_key = tl.load(call.sequences.key_starts + sequence + 1)
+    first_row = tl.maximum(origin, region.first_row)
+    stop_row = tl.minimum(end, region.first_row + region.rows)
+    return Area(0, origin, first_row, stop_row, first_key, stop_key, stop_key - end)

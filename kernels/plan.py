@@ -1,0 +1,214 @@
+"""Turns a `Problem` into the kernels' arguments, and chooses each launch's tiles and grid."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fasterattn._dropout import drop_threshold, keep_scale
+from fasterattn._problem import TILE, Problem
+from fasterattn.kernels import tile_lists, tuning
+from fasterattn.kernels.arguments import (
+    LONGEST,
+    Call,
+    Dropout,
+    Region,
+    Spec,
+    Tiles,
+    broadcast_view,
+    ceil_div,
+    power_of_two,
+    seal,
+    view,
+)
+from fasterattn.kernels.sequences import ADDED_SEQUENCES, checked_sequences
+
+MOST_SPLITS = 64  # one program merges a row's pieces in registers
+_MOST_DECODED = 16  # queries in a sequence; up to here the smallest tile holds them all
+_PROGRAMS_PER_PROCESSOR = 4  # enough to hide memory latency, and to even out the last wave
+_FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and merging
+_SMALLEST_FOLDED_SCALE = 2.0**-100  # below this, the scale times log2(e) may round to 0
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    fold: int
+    warps: int
+    stages: int
+    spec: Spec
+
+
+class Plan(NamedTuple):
+    """A call with at least one row, and the region of it that launches cover."""
+
+    problem: Problem
+    call: Call
+    region: Region
+    classified: tile_lists.Classified | None
+    most_queries: int  # in one sequence
+    most_keys: int
+    top_k: int | None  # None if every key is kept anyway
+    unscaled: bool
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.most_queries <= _MOST_DECODED
+
+    def tiling(self, kernel: str) -> Tiling:
+        """For forward, query_grad, key_grad, bias_grad, selection or weights."""
+        query, tiles = self.problem.query, self.call.tiles
+        name = self.table_row(kernel)
+        head_size = max(query.shape[3], self.problem.value.shape[3])
+        rows, keys, warps, stages = tuning.entry(name, query.element_size(), head_size)
+        fold = 1
+        if name == "decode" and (tiles is None or tiles.spans.head_stride == 0):
+            fold = min(power_of_two(self.region.group), rows)
+        if tiles is not None:
+            keys = min(keys, TILE)
+        # The selection ignores torch's setting, which could change before the backward pass.
+        allow_tf32 = kernel != "selection" and query.dtype is torch.float32 and _tf32_is_allowed()
+        precision = "tf32" if allow_tf32 else tuning.architecture().exact_products
+        options = self.unscaled, precision, self.call.bias is not None, tiles is not None
+        spec = _spec(rows, keys, fold, kernel == "key_grad", *options)
+        return Tiling(rows, keys, fold, warps, stages, spec)
+
+    def table_row(self, kernel: str) -> str:
+        """The row of the tuning table that `kernel` uses here."""
+        if self.is_decoding and kernel in ("forward", "selection", "weights"):
+            return "decode"
+        if kernel in ("selection", "weights"):
+            return "scores"
+        if kernel == "bias_grad":
+            return "general_query_grad"
+        # Options take registers and shared memory, and a list serves only TILE rows: unless, as
+        # for padding, all rows share one.
+        call = self.call
+        options = (call.bias, call.softcap, call.slopes, call.dropout, self.top_k)
+        listed = call.tiles is not None and (kernel == "key_grad" or call.tiles.spans.line_stride)
+        general = listed or any(option is not None for option in options)
+        return f"general_{kernel}" if general else kernel
+
+    def row_blocks(self, tiling: Tiling) -> int:
+        region, step = self.region, tiling.rows // tiling.fold
+        blocks = ceil_div(region.first_row + region.rows, step) - region.first_row // step
+        return blocks + region.sequences - 1
+
+    def row_programs(self, tiling: Tiling) -> int:
+        folds = ceil_div(self.region.group, tiling.fold)
+        return self.region.batches * self.region.key_heads * folds * self.row_blocks(tiling)
+
+    def key_programs(self, tiling: Tiling) -> int:
+        blocks = ceil_div(self.region.keys, tiling.keys) + self.region.sequences - 1
+        return self.region.batches * self.region.key_heads * blocks
+
+    def splits(self, programs: int) -> int:
+        """Into how many pieces to cut each block's keys, so that the GPU is full."""
+        wanted = tuning.architecture().processors * _PROGRAMS_PER_PROCESSOR // programs
+        reach = min(self.most_keys, self.region.highest - self.region.lowest + 1)
+        return max(min(wanted, reach // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS), 1)
+
+    def tiles(self, by_column: bool) -> Tiles | None:
+        if self.classified is not None:
+            length = self.region.queries if by_column else self.region.keys
+            return tile_lists.list_classified(self.classified, length, by_column)
+        if self.problem.tile_offsets is not None and self.region.keys:
+            return tile_lists.list_sparse(self.problem, by_column)
+        return None
+
+    def with_tiles(self, tiles: Tiles | None) -> "Plan":
+        return self if tiles is None else self._replace(call=self.call._replace(tiles=tiles))
+
+    def sealed_region(self) -> Region:
+        return Region._make(map(seal, self.region))
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], tiling: Tiling, *arguments: Any) -> None:
+        kernel[grid](
+            self.call, self.sealed_region(), tiling.spec, *arguments,
+            num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
+        )  # fmt: skip
+
+
+def make_plan(problem: Problem, statistics: Tensor) -> Plan:
+    region = _whole_region(problem)
+    most_queries = _at_most(region.queries, problem.max_queries)
+    most_keys = _at_most(region.keys, problem.max_keys)
+    top_k = problem.top_k if problem.top_k is not None and problem.top_k < most_keys else None
+
+    sequences = None
+    if problem.query_starts is not None and problem.key_starts is not None:
+        starts = problem.query_starts, problem.key_starts
+        sequences = checked_sequences(
+            starts, (region.queries, region.keys), (most_queries, most_keys)
+        )
+    dropout = None
+    if problem.seed is not None:
+        chance = problem.dropout_p
+        dropout = Dropout(problem.seed, float(drop_threshold(chance)), keep_scale(chance))
+
+    # If nothing is added to the scores, their scale joins log2(e): one multiplication fewer each.
+    scale = float(problem.score_scale)
+    additions = (problem.softcap, problem.bias, problem.alibi_slopes, problem.sinks, top_k)
+    unscaled = scale >= _SMALLEST_FOLDED_SCALE and all(option is None for option in additions)
+    call = Call(
+        query=view(problem.query),
+        key=view(problem.key),
+        value=view(problem.value),
+        statistics=statistics,
+        scale=scale,
+        to_log2=math.log2(math.e) * (scale if unscaled else 1),
+        softcap=problem.softcap,
+        bias=None if problem.bias is None else broadcast_view(problem.bias, region.keys),
+        slopes=problem.alibi_slopes,
+        far=float(abs(problem.query_offset - region.offset)),
+        sinks=problem.sinks,
+        dropout=dropout,
+        tiles=None,
+        sequences=sequences,
+    )
+    mask = _mask_to_classify(problem)
+    classified = None if mask is None or not region.keys else tile_lists.classify(mask)
+    plan = Plan(problem, call, region, classified, most_queries, most_keys, top_k, unscaled)
+    return plan.with_tiles(plan.tiles(by_column=False))
+
+
+def _mask_to_classify(problem: Problem) -> Tensor | None:
+    """A bias that all heads share may be an additive mask. Any other is too big to read twice."""
+    bias = problem.bias
+    if problem.mask is not None or problem.tile_offsets is not None or bias is None:
+        return problem.mask
+    return bias if bias.shape[1] == 1 or bias.stride(1) == 0 else None
+
+
+def _whole_region(problem: Problem) -> Region:
+    batch, heads, queries, _ = problem.query.shape
+    _, key_heads, keys, _ = problem.key.shape
+    if max(queries, keys) > LONGEST:
+        raise ValueError(
+            f'backend="triton" takes up to {LONGEST} tokens, got {queries} queries and {keys} keys'
+        )
+    # No key is this far from any query, even after a packed sequence's shift.
+    reach, offset = queries + keys, problem.query_offset
+    lowest = -reach if problem.left is None else offset - problem.left
+    highest = reach if problem.right is None else offset + problem.right
+    diagonals = (min(max(number, -reach), reach) for number in (lowest, highest, offset))
+    starts = problem.query_starts
+    sequences = 1 if starts is None else len(starts) - 1 + ADDED_SEQUENCES
+    sizes = heads, heads // key_heads, queries, keys, sequences
+    return Region._make((*sizes, *diagonals, 0, batch, 0, key_heads, 0, queries))
+
+
+def _at_most(length: int, bound: int | None) -> int:
+    return length if bound is None else min(length, bound)
+
+
+def _tf32_is_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@functools.cache
+def _spec(*fields: Any) -> Spec:
+    return Spec(*map(tl.constexpr, fields))

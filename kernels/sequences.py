@@ -1,0 +1,70 @@
+"""Checks the offsets of a packed batch on the device, where raising would synchronise.
+
+Offsets that the CPU would refuse are replaced by ones under which no query sees a key, and every
+row's softmax total is poisoned. So they give NaN throughout, and never a stray access.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasterattn.kernels.arguments import Sequences
+
+# Two more sequences hold the tokens past the last offset: one the queries, the other the keys.
+ADDED_SEQUENCES = 2
+_CHECKED_AT_ONCE = tl.constexpr(1024)
+
+
+def checked_sequences(
+    starts: tuple[Tensor, Tensor], tokens: tuple[int, int], longest: tuple[int, int]
+) -> Sequences:
+    """Each argument is a pair, for queries and for keys."""
+    count = len(starts[0])
+    query_starts, key_starts = (
+        given.new_empty(count + ADDED_SEQUENCES, dtype=torch.int32) for given in starts
+    )
+    result = Sequences(query_starts, key_starts, starts[0].new_empty((), dtype=torch.float32))
+    _check[(1,)](starts, result, count, *tokens, *longest, enable_fp_fusion=False)
+    return result
+
+
+@triton.jit(do_not_specialize=["count", "queries", "keys", "most_queries", "most_keys"])
+def _check(
+    given: tl.tuple,
+    result: Sequences,
+    count: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    most_queries: tl.tensor,
+    most_keys: tl.tensor,
+) -> None:
+    good = _are_good(given[0], count, queries, most_queries)
+    good &= _are_good(given[1], count, keys, most_keys)
+    _copy(given[0], result.query_starts, count, good)
+    _copy(given[1], result.key_starts, count, good)
+    tl.store(result.query_starts + count + tl.arange(0, 2), queries)
+    tl.store(result.key_starts + count, tl.where(good, tl.load(given[1] + count - 1), 0))
+    tl.store(result.key_starts + count + 1, keys)
+    tl.store(result.poison, tl.where(good, 0.0, float("nan")))
+
+
+@triton.jit
+def _are_good(
+    starts: tl.tensor, count: tl.tensor, tokens: tl.tensor, longest: tl.tensor
+) -> tl.tensor:
+    good = tl.load(starts) == 0
+    for first in range(1, count, _CHECKED_AT_ONCE):
+        at = first + tl.arange(0, _CHECKED_AT_ONCE)
+        start = tl.load(starts + at - 1, at < count, other=0)
+        stop = tl.load(starts + at, at < count, other=0)
+        bad = (stop < start) | (stop > tokens) | (stop - start > longest)
+        good &= tl.sum(bad.to(tl.int32), 0) == 0
+    return good
+
+
+@triton.jit
+def _copy(source: tl.tensor, target: tl.tensor, count: tl.tensor, good: tl.tensor) -> None:
+    for first in range(0, count, _CHECKED_AT_ONCE):
+        at = first + tl.arange(0, _CHECKED_AT_ONCE)
+        tl.store(target + at, tl.where(good, tl.load(source + at, at < count), 0), at < count)

@@ -1,0 +1,63 @@
+"""What is known of the GPU in use, and its table of tile sizes.
+
+`tiles.json` has a table for each architecture: kernel, then operand width, then one
+`[rows, keys, warps, stages]` for each of HEAD_SIZES. `benchmarks/gpu/tune.py` rewrites it.
+"""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+
+TABLE_PATH = Path(__file__).with_name("tiles.json")
+HEAD_SIZES = (64, 128, 256)  # a head uses the entry of the first that holds it
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+class Entry(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Architecture(NamedTuple):
+    name: str  # of its table
+    processors: int
+    exact_products: str  # the fastest `input_precision` that keeps float32's accuracy
+    rows_ranked_together: int = 1
+
+
+# The interpreter pays for each operation and not for each element, so it ranks many rows at once.
+_INTERPRETER = Architecture("sm_90", 2, "ieee", rows_ranked_together=128)
+
+
+def architecture() -> Architecture:
+    """Of the current device."""
+    if INTERPRETED:
+        return _INTERPRETER
+    return _architecture_of(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _architecture_of(device: Any) -> Architecture:
+    driver = triton.runtime.driver.active
+    target, properties = driver.get_current_target(), driver.utils.get_device_properties(device)
+    processors = properties["multiprocessor_count"]
+    if target.backend == "hip":
+        return Architecture("gfx942", processors, "ieee")
+    # sm_86 has the least shared memory of the NVIDIA tables, so it serves the unlisted chips.
+    name = f"sm_{target.arch}" if f"sm_{target.arch}" in tables() else "sm_86"
+    return Architecture(name, processors, "tf32x3")
+
+
+@functools.cache
+def tables() -> dict[str, dict[str, dict[str, list[list[int]]]]]:
+    return json.loads(TABLE_PATH.read_text())
+
+
+def entry(kernel: str, element_bytes: int, head_size: int) -> Entry:
+    column = sum(head_size > size for size in HEAD_SIZES)
+    return Entry(*tables()[architecture().name][kernel][f"{8 * element_bytes}-bit"][column])
