@@ -1,0 +1,54 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from drop_ins import hub
+from drop_ins.agreement import assert_agrees
+
+import fasterattn
+
+pytestmark = pytest.mark.download
+
+TEXTS = [
+    "Ada Lovelace wrote to the Royal Society from London about a machine that Charles Babbage had "
+    "designed. She argued that it could work on music and symbols as well as on numbers.",
+    "Trains between Paris and Lyon were stopped by snow.",
+]
+
+
+def load(name, model_class):
+    hub.require(name)
+    own = model_class.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return fasterattn.convert(copy.deepcopy(own)), own, tokenizer
+
+
+def logits_at(positions, model):
+    model.register_forward_hook(lambda module, inputs, output: output.logits[positions])
+    return model
+
+
+@torch.no_grad()
+def test_t5_gives_its_own_summary(kernel_calls):
+    ours, own, tokenizer = load("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM)
+    inputs = tokenizer([f"summarize: {text}" for text in TEXTS], return_tensors="pt", padding=True)
+    summary = ours.generate(**inputs, num_beams=4, max_new_tokens=20)
+    assert kernel_calls
+    assert torch.equal(summary, own.generate(**inputs, num_beams=4, max_new_tokens=20))
+    assert_agrees(logits_at(..., ours), logits_at(..., own), **inputs, decoder_input_ids=summary)
+
+
+@torch.no_grad()
+def test_bert_finds_its_own_entities(kernel_calls):
+    ours, own, tokenizer = load("dslim/bert-base-NER", transformers.AutoModelForTokenClassification)
+
+    def entities(model):
+        found = transformers.pipeline("ner", model, tokenizer=tokenizer)(TEXTS, batch_size=2)
+        return [(entity["word"], entity["entity"]) for text in found for entity in text]
+
+    assert ("London", "B-LOC") in entities(own) == entities(ours)
+    assert len(kernel_calls) == 12
+    inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
+    words = inputs["attention_mask"].bool()
+    assert_agrees(logits_at(words, ours), logits_at(words, own), **inputs)
