@@ -16,7 +16,8 @@ from fasterattn import _problem
 
 TILE = tl.constexpr(_problem.TILE)
 FULL_TILE = tl.constexpr(_problem.FULL_TILE)
-SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
+_SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
+_WIDE_STRIDE = 2**22  # below it, 256 lines and 256 columns together stay within an int32
 
 
 class View(NamedTuple):
@@ -28,7 +29,9 @@ class View(NamedTuple):
     line_stride: int
     column_stride: int
     width: Any
-    lanes: Any = None  # for an operand of a product: the width, padded to a power of two
+    # Constants, for `load_tile` and `store_tile`:
+    lanes: Any = None  # the width, padded to a power of two
+    wide: Any = None  # whether offsets within a tile need 64 bits
 
 
 class Tiles(NamedTuple):
@@ -73,6 +76,7 @@ class Call(NamedTuple):
     tiles: Tiles | None
     sequences: Sequences | None
     selection: Any = None  # int64 [key tiles, the region's rows]: a bit for each kept key
+    lse_grad: Any = None  # float32 [B, H, L], contiguous
     end: None = None
 
 
@@ -108,15 +112,18 @@ class Spec(NamedTuple):
     fold: Any  # query heads of one group that share a tile's query lanes
     transposed: Any  # tiles are [keys, rows]
     unscaled: Any  # scores stay bare dot products, and `to_log2` holds the scale
+    cut: Any  # the region may start inside a block of rows
     precision: Any  # of float32 products
     # Whether `Call` has these. Triton 3.6 cannot compare a tuple that holds a View with None.
     has_bias: Any
     has_tiles: Any
 
 
-def view(tensor: Tensor) -> View:
-    """An operand of a product. Its width is a compile-time constant."""
-    return View(tensor, *tensor.stride(), *_widths(tensor.shape[3]))  # type: ignore[call-arg]
+def view(tensor: Tensor, least_lanes: int = _SMALLEST_DOT) -> View:
+    """A tensor that is read and written by tile. Its width is a compile-time constant."""
+    batch, head, line, column = tensor.stride()
+    constants = _constants(tensor.shape[3], least_lanes, max(line, column) >= _WIDE_STRIDE)
+    return View(tensor, batch, head, line, column, *constants)
 
 
 def broadcast_view(tensor: Tensor, width: int) -> View:
@@ -137,8 +144,9 @@ def ceil_div(count: int, step: int) -> int:
 
 
 @functools.cache
-def _widths(width: int) -> tuple[Any, Any]:
-    return tl.constexpr(width), tl.constexpr(max(power_of_two(width), SMALLEST_DOT))
+def _constants(width: int, least_lanes: int, wide: bool) -> tuple[Any, Any, Any]:
+    lanes = max(power_of_two(width), least_lanes)
+    return tl.constexpr(width), tl.constexpr(lanes), tl.constexpr(wide)
 
 
 # Triton compiles a kernel anew when an int in a tuple becomes 1 or a multiple of 16, and ignores

@@ -13,7 +13,7 @@ from fasterattn._problem import (
 )
 from fasterattn.kernels import bias_grad, selection
 from fasterattn.kernels.arguments import broadcast_view, view
-from fasterattn.kernels.backward import Upstream, key_grad, query_grad
+from fasterattn.kernels.backward import TERMS, Upstream, key_grad, query_grad
 from fasterattn.kernels.forward import attend
 from fasterattn.kernels.plan import make_plan
 from fasterattn.kernels.softmax import TOTAL
@@ -64,8 +64,10 @@ def backward(
 
     plan = make_plan(problem, statistics.contiguous())
     parts, by_column = selection.regions(plan), plan.tiles(by_column=True)
-    lse_grad = None if lse_grad is None else lse_grad.contiguous()
-    upstream = Upstream(view(output), view(output_grad), lse_grad, empty_statistics(problem))
+    if lse_grad is not None:
+        plan = plan.with_fields(lse_grad=lse_grad.contiguous())
+    terms = statistics.new_empty(*output.shape[:3], TERMS)
+    upstream = Upstream(view(output), view(output_grad), view(terms, TERMS))
     # Where several launches add to one element, they do so in float32.
     split_rows = parts[0].rows < plan.region.rows
     if split_rows:
@@ -79,12 +81,14 @@ def backward(
         part.launch(query_grad, (part.row_programs(tiling),), tiling, upstream, view(query))
         tiling, results = part.tiling("key_grad"), (view(key), view(value))
         grid = (part.key_programs(tiling),)
-        part.with_tiles(by_column).launch(key_grad, grid, tiling, upstream, *results, split_rows)
+        part.with_fields(tiles=by_column).launch(
+            key_grad, grid, tiling, upstream, *results, split_rows
+        )
         if bias_sums is not None:
             bias_grad.sum_region(part, upstream, bias_sums, add=len(parts) > 1)
 
     if bias is not None:
         if bias_sums is None:
-            bias_sums = bias_grad.row_sums(problem, statistics, upstream)
+            bias_sums = bias_grad.row_sums(problem, statistics, terms)
         bias = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
     return Gradients(query, key.to(query.dtype), value.to(query.dtype), bias)

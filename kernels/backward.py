@@ -4,28 +4,28 @@ One kernel owns rows and one owns keys. Each recomputes the weights, and neither
 so gradients repeat bit for bit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from fasterattn.kernels import softmax
 from fasterattn.kernels.arguments import Call, Region, Spec, View, open_region
-from fasterattn.kernels.blocks import Rows, keys_at, own_keys, own_rows, rows_at
+from fasterattn.kernels.blocks import Keys, Rows, keys_at, own_keys, own_rows, rows_at
 from fasterattn.kernels.dropout import survives
-from fasterattn.kernels.memory import load_tile, matrix_number, row_slot, store_tile
+from fasterattn.kernels.memory import line_pointers, load_tile, matrix_number, store_tile
 from fasterattn.kernels.scores import Tile, add_product, pair_products, per_row, score
 from fasterattn.kernels.softmax import Normaliser
 from fasterattn.kernels.walk import key_walk, row_walk, step_at
 
-_PEAK, _RECIPROCAL, CENTRE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # slots of `terms`
+# A row's terms are its normaliser and these two, side by side so that one load fetches them.
+CENTRE, LSE_GRAD, TERMS = tl.constexpr(2), tl.constexpr(3), 4
 
 
 class Upstream(NamedTuple):
     output: View
     output_grad: View
-    lse_grad: Any  # float32 [B, H, L], contiguous, or None
-    terms: Any  # float32 [B, H, 3, L]: `query_grad` leaves each row's scalars here for the others
+    terms: View  # float32 [B, H, L, TERMS], which `query_grad` writes for the other kernels
     end: None = None
 
 
@@ -35,7 +35,8 @@ class RowSide(NamedTuple):
     query: tl.tensor
     output_grad: tl.tensor
     normaliser: Normaliser
-    centre: tl.tensor  # the weighted mean of the weights' gradients, less the lse's gradient
+    centre: tl.tensor  # the weighted mean of the weights' gradients
+    lse_grad: tl.tensor
 
 
 class TileGrads(NamedTuple):
@@ -57,18 +58,21 @@ def tile_grads(
         kept = survives(call, tile, spec)
         weights_grad = tl.where(kept, weights_grad * call.dropout.keep_scale, 0.0)
         used = tl.where(kept, weights, 0.0)
-    scores_grad = weights * (weights_grad - per_row(side.centre, spec))
+    weights_grad -= per_row(side.centre, spec)
+    if call.lse_grad is not None:
+        weights_grad += per_row(side.lse_grad, spec)
+    scores_grad = weights * weights_grad
     return TileGrads(used, scores_grad, scores_grad * cap_slope)
 
 
 @triton.jit
-def load_row_side(call: Call, region: Region, upstream: Upstream, rows: Rows) -> RowSide:
+def load_row_side(call: Call, upstream: Upstream, rows: Rows, spec: Spec) -> RowSide:
     """For the kernels that run after `query_grad`."""
-    peak = tl.load(row_slot(upstream.terms, region, rows, _PEAK), rows.valid, other=0.0)
-    reciprocal = tl.load(row_slot(upstream.terms, region, rows, _RECIPROCAL), rows.valid, other=0.0)
-    centre = tl.load(row_slot(upstream.terms, region, rows, CENTRE), rows.valid, other=0.0)
+    evens, odds = tl.split(tl.reshape(load_tile(upstream.terms, rows), [spec.rows, 2, 2]))
+    peak, centre = tl.split(evens)
+    reciprocal, lse_grad = tl.split(odds)
     query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
-    return RowSide(query, output_grad, Normaliser(peak, reciprocal), centre)
+    return RowSide(query, output_grad, Normaliser(peak, reciprocal), centre, lse_grad)
 
 
 @triton.jit
@@ -82,14 +86,18 @@ def _make_row_side(
     products = pair_products(output_grad, load_tile(upstream.output, rows), spec)
     lanes = tl.arange(0, spec.rows)
     centre = tl.sum(tl.where(lanes[:, None] == lanes[None, :], products, 0.0), 1)
-    if upstream.lse_grad is not None:
-        pointers = upstream.lse_grad + matrix_number(region, rows) * region.queries + rows.index
-        centre -= tl.load(pointers, rows.valid, other=0.0)
-    centre = tl.where(empty, 0.0, centre)
-    tl.store(row_slot(upstream.terms, region, rows, _PEAK), normaliser.peak, rows.valid)
-    tl.store(row_slot(upstream.terms, region, rows, _RECIPROCAL), normaliser.reciprocal, rows.valid)
-    tl.store(row_slot(upstream.terms, region, rows, CENTRE), centre, rows.valid)
-    return RowSide(load_tile(call.query, rows), output_grad, normaliser, centre)
+    lse_grad = tl.zeros_like(centre)
+    if call.lse_grad is not None:
+        pointers = call.lse_grad + matrix_number(region, rows) * region.queries + rows.index
+        lse_grad = tl.load(pointers, rows.valid, other=0.0)
+    centre, lse_grad = tl.where(empty, 0.0, centre), tl.where(empty, 0.0, lse_grad)
+
+    terms = line_pointers(upstream.terms, rows.batch, rows.heads, rows.index)
+    tl.store(terms, normaliser.peak, rows.valid)
+    tl.store(terms + 1, normaliser.reciprocal, rows.valid)
+    tl.store(terms + CENTRE, centre, rows.valid)
+    tl.store(terms + LSE_GRAD, lse_grad, rows.valid)
+    return RowSide(load_tile(call.query, rows), output_grad, normaliser, centre, lse_grad)
 
 
 @triton.jit
@@ -127,24 +135,35 @@ def key_grad(
     """Tiles are [keys, rows] here, so that no product needs a transposed tile of weights."""
     region = open_region(sealed)
     area, keys = own_keys(call, region, spec)
-    if keys.first >= area.stop_key:
+    if keys.start >= area.stop_key:
         return
     pair = load_tile(call.key, keys), load_tile(call.value, keys)
-    key_total = tl.zeros([spec.keys, call.key.lanes], tl.float32)
-    value_total = tl.zeros([spec.keys, call.value.lanes], tl.float32)
-
-    for member in range(region.group):
+    totals = (
+        tl.zeros([spec.keys, call.key.lanes], tl.float32),
+        tl.zeros([spec.keys, call.value.lanes], tl.float32),
+    )
+    # With no mask the group's heads have one walk, and one loop keeps the pipeline full for all.
+    for member in range(region.group if spec.has_tiles else 1):
         head = keys.heads * region.group + member
         walk = row_walk(call, region, area, keys, head, spec)
-        for step in range(walk.first, walk.stop):
-            start, kind = step_at(call, walk, step, spec)
-            rows = rows_at(area, region, head, start, spec)
-            side = load_row_side(call, region, upstream, rows)
-            grads = tile_grads(call, region, Tile(area, rows, keys, kind), side, pair, spec)
-            value_total = add_product(value_total, grads.weights, side.output_grad, spec)
-            key_total = add_product(key_total, grads.products, side.query, spec)
+        step, turns = walk.first, (walk.stop - walk.first) * (1 if spec.has_tiles else region.group)
+        # If the loop might not run, ptxas waits for each wgmma before it starts the next.
+        if turns > 0:
+            for _ in tl.range(turns, disable_licm=True):  # hoisting would spill registers
+                start, kind = step_at(call, walk, step, spec)
+                tile = Tile(area, rows_at(area, region, head, start, spec), keys, kind)
+                side = load_row_side(call, upstream, tile.rows, spec)
+                grads = tile_grads(call, region, tile, side, pair, spec)
+                value_total = add_product(totals[1], grads.weights, side.output_grad, spec)
+                totals = add_product(totals[0], grads.products, side.query, spec), value_total
+                step += 1
+                if not spec.has_tiles:
+                    head += tl.where(step == walk.stop, 1, 0)
+                    step = tl.where(step == walk.stop, walk.first, step)
 
-    if call.dropout is not None:
-        value_total *= call.dropout.keep_scale
-    store_tile(key_result, keys, key_total * call.scale, add)
-    store_tile(value_result, keys, value_total, add)
+    # The same test in another form, or the prologue's predicates are spilled for the whole loop.
+    valid = keys.index < area.stop_key
+    keys = Keys(keys.batch, keys.heads, keys.start, keys.steps, keys.index, valid)
+    keep_scale = 1.0 if call.dropout is None else call.dropout.keep_scale
+    store_tile(key_result, keys, totals[0] * call.scale, add)
+    store_tile(value_result, keys, totals[1] * keep_scale, add)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fasterattn._problem import Problem
 from fasterattn.kernels.arguments import Call, Region, View, broadcast_view, ceil_div, open_region
-from fasterattn.kernels.backward import CENTRE, Upstream, load_row_side, tile_grads
+from fasterattn.kernels.backward import CENTRE, LSE_GRAD, Upstream, load_row_side, tile_grads
 from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
@@ -23,24 +23,24 @@ from fasterattn.kernels.walk import key_walk_within, step_at
 
 
 class Summed(NamedTuple):
-    """For each axis of the scores but the keys', whether the kernel sums over it. Each is a constexpr."""
+    """Whether the kernel sums over each of these axes of the scores. Each is a constexpr."""
 
     batches: Any
     heads: Any
     rows: Any
 
 
-def row_sums(problem: Problem, statistics: Tensor, upstream: Upstream) -> Tensor:
+def row_sums(problem: Problem, statistics: Tensor, terms: Tensor) -> Tensor:
     """[B, H, L, 1]: the gradient of a bias that is the same for every key. It needs no kernel.
 
     Such a bias moves the lse with it, and moves the weights only against the sink.
     """
     largest, total = statistics[:, :, LARGEST.value], statistics[:, :, TOTAL.value]
-    sums = 0 * total if upstream.lse_grad is None else 0 * total + upstream.lse_grad
+    centre, sums = terms[..., CENTRE.value], terms[..., LSE_GRAD.value]
     if problem.sinks is not None:
         share = (problem.sinks[:, None] - largest).exp() / total
-        sums += share * upstream.terms[:, :, CENTRE.value]
-    return sums.masked_fill(total == 0, 0)[..., None]
+        sums = sums + share * (centre - sums)
+    return sums.masked_fill(total == 0, 0).masked_fill(total.isnan(), torch.nan)[..., None]
 
 
 def new_sums(problem: Problem, bias: Tensor, add: bool) -> Tensor:
@@ -98,7 +98,7 @@ def _bias_grad(
         matrix, start = member // row_blocks, (row_block + member % row_blocks) * spec.rows
         area = whole_area(region, batch + matrix // heads)
         rows = rows_at(area, region, head + matrix % heads, start, spec)
-        side = load_row_side(call, region, upstream, rows)
+        side = load_row_side(call, upstream, rows, spec)
         walk = key_walk_within(call, region, area, rows, bounds, spec)
         for step in tl.range(walk.first, walk.stop, num_stages=1):
             step_key, kind = step_at(call, walk, step, spec)

@@ -29,7 +29,9 @@ class Rows(NamedTuple):
 
     batch: tl.tensor
     heads: tl.tensor  # [lanes]
-    index: tl.tensor  # [lanes]
+    start: tl.tensor
+    steps: tl.tensor  # [lanes]: from `start` to each lane's token
+    index: tl.tensor  # [lanes]: their sum
     valid: tl.tensor  # [lanes]
     head: tl.tensor  # the first of `heads`
     first: tl.tensor  # the least valid index
@@ -41,9 +43,10 @@ class Keys(NamedTuple):
 
     batch: tl.tensor
     heads: tl.tensor  # one key head
+    start: tl.tensor
+    steps: tl.tensor  # [lanes]
     index: tl.tensor  # [lanes]
     valid: tl.tensor  # [lanes]
-    first: tl.tensor
 
 
 @triton.jit
@@ -53,19 +56,20 @@ def rows_at(area: Area, region: Region, head: tl.tensor, start: tl.tensor, spec:
     first = tl.maximum(start, area.first_row)
     last = tl.minimum(start + spec.rows // spec.fold, area.stop_row) - 1
     if spec.fold == 1:
-        heads, index = head + tl.zeros_like(lanes), start + lanes
-        valid = (index >= area.first_row) & (index < area.stop_row)
+        heads, steps = head + tl.zeros_like(lanes), lanes
+        valid = steps < area.stop_row - start
     else:
-        heads, index = head + lanes % spec.fold, start + lanes // spec.fold
-        valid = (index >= first) & (index <= last)
-        valid &= head % region.group + lanes % spec.fold < region.group
-    return Rows(area.batch, heads, index, valid, head, first, last)
+        heads, steps = head + lanes % spec.fold, lanes // spec.fold
+        valid = (steps < area.stop_row - start) & (heads // region.group == head // region.group)
+    if spec.cut:
+        valid &= steps >= area.first_row - start
+    return Rows(area.batch, heads, start, steps, start + steps, valid, head, first, last)
 
 
 @triton.jit
 def keys_at(area: Area, key_head: tl.tensor, start: tl.tensor, spec: Spec) -> Keys:
-    index = start + tl.arange(0, spec.keys)
-    return Keys(area.batch, key_head, index, index < area.stop_key, start)
+    steps = tl.arange(0, spec.keys)
+    return Keys(area.batch, key_head, start, steps, start + steps, steps < area.stop_key - start)
 
 
 @triton.jit
@@ -105,12 +109,13 @@ def own_keys(call: Call, region: Region, spec: Spec) -> tuple[Area, Keys]:
 
 @triton.jit
 def scratch_rows(region: Region, numbers: tl.tensor) -> Rows:
-    """The rows that have these numbers in the region's scratch. Their scalar fields are unset."""
+    """The rows with these numbers in the region's scratch. Each has its own batch and start."""
     heads = region.key_heads * region.group
     matrix = numbers // region.rows
     batch, head = matrix // heads, region.first_key_head * region.group + matrix % heads
     index = region.first_row + numbers % region.rows
-    return Rows(region.first_batch + batch, head, index, batch < region.batches, 0, 0, 0)
+    valid, steps = batch < region.batches, tl.zeros_like(index)
+    return Rows(region.first_batch + batch, head, index, steps, index, valid, 0, 0, 0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Addresses, loads and stores. Every offset is 64 bits wide."""
+"""Addresses, loads and stores. Offsets are 64 bits wide, but for those within a tile."""
 
 import triton
 import triton.language as tl
@@ -15,26 +15,30 @@ def line_pointers(view: View, batch: tl.tensor, heads: tl.tensor, lines: tl.tens
 
 
 @triton.jit
-def _tile(view: View, starts: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    columns = tl.arange(0, view.lanes)[None, :]
-    inside = valid[:, None]
+def _tile(view: View, block: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    # Only `start` changes along a walk, so the offsets are worked out once, outside the loop.
+    lines, columns = block.steps[:, None], tl.arange(0, view.lanes)[None, :]
+    inside = block.valid[:, None]
     if view.width != view.lanes:
         inside = inside & (columns < view.width)
-    return starts[:, None] + columns.to(tl.int64) * view.column_stride, inside
+    if view.wide:
+        lines, columns = lines.to(tl.int64), columns.to(tl.int64)
+    starts = line_pointers(view, block.batch, block.heads, block.start)
+    if len(starts.shape) == 1:
+        starts = starts[:, None]
+    return starts + (lines * view.line_stride + columns * view.column_stride), inside
 
 
 @triton.jit
-def load_tile(view: View, lanes: tl.tuple) -> tl.tensor:
-    """[lanes, view.lanes], zero outside the tensor. `lanes` are `Rows` or `Keys`."""
-    starts = line_pointers(view, lanes.batch, lanes.heads, lanes.index)
-    pointers, inside = _tile(view, starts, lanes.valid)
+def load_tile(view: View, block: tl.tuple) -> tl.tensor:
+    """[lanes, view.lanes], zero outside the tensor. `block` is `Rows` or `Keys`."""
+    pointers, inside = _tile(view, block)
     return tl.load(pointers, inside, other=0.0)
 
 
 @triton.jit
-def store_tile(view: View, lanes: tl.tuple, tile: tl.tensor, add: tl.constexpr) -> None:
-    starts = line_pointers(view, lanes.batch, lanes.heads, lanes.index)
-    pointers, inside = _tile(view, starts, lanes.valid)
+def store_tile(view: View, block: tl.tuple, tile: tl.tensor, add: tl.constexpr) -> None:
+    pointers, inside = _tile(view, block)
     store(pointers, tile, inside, add)
 
 
@@ -54,7 +58,8 @@ def matrix_number(region: Region, rows: tl.tuple) -> tl.tensor:
 @triton.jit
 def row_slot(table: tl.tensor, region: Region, rows: tl.tuple, slot: tl.constexpr) -> tl.tensor:
     """Pointers to one of the three numbers of each row, in a contiguous [B, H, 3, L] table."""
-    return table + (matrix_number(region, rows) * 3 + slot) * region.queries + rows.index
+    line = table + (matrix_number(region, rows) * 3 + slot) * region.queries
+    return line + rows.start + rows.steps
 
 
 @triton.jit

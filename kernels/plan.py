@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -72,8 +73,12 @@ class Plan(NamedTuple):
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel != "selection" and query.dtype is torch.float32 and _tf32_is_allowed()
         precision = "tf32" if allow_tf32 else tuning.architecture().exact_products
-        options = self.unscaled, precision, self.call.bias is not None, tiles is not None
-        spec = _spec(rows, keys, fold, kernel == "key_grad", *options)
+        spec = _constant(
+            Spec(
+                rows, keys, fold, kernel == "key_grad", self.unscaled, self.top_k is not None,
+                precision, self.call.bias is not None, tiles is not None,
+            )
+        )  # fmt: skip
         return Tiling(rows, keys, fold, warps, stages, spec)
 
     def table_row(self, kernel: str) -> str:
@@ -119,17 +124,23 @@ class Plan(NamedTuple):
             return tile_lists.list_sparse(self.problem, by_column)
         return None
 
-    def with_tiles(self, tiles: Tiles | None) -> "Plan":
-        return self if tiles is None else self._replace(call=self.call._replace(tiles=tiles))
+    def with_fields(self, **of_call: Any) -> "Plan":
+        return self._replace(call=self.call._replace(**of_call))
 
     def sealed_region(self) -> Region:
         return Region._make(map(seal, self.region))
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tiling: Tiling, *arguments: Any) -> None:
-        kernel[grid](
-            self.call, self.sealed_region(), tiling.spec, *arguments,
-            num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
-        )  # fmt: skip
+        """A shallower pipeline, with the same results, is tried if shared memory overflows."""
+        try:
+            kernel[grid](
+                self.call, self.sealed_region(), tiling.spec, *arguments,
+                num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False,
+            )  # fmt: skip
+        except triton.OutOfResources:
+            if tiling.stages == 1:
+                raise
+            self.launch(kernel, grid, tiling._replace(stages=tiling.stages - 1), *arguments)
 
 
 def make_plan(problem: Problem, statistics: Tensor) -> Plan:
@@ -172,7 +183,7 @@ def make_plan(problem: Problem, statistics: Tensor) -> Plan:
     mask = _mask_to_classify(problem)
     classified = None if mask is None or not region.keys else tile_lists.classify(mask)
     plan = Plan(problem, call, region, classified, most_queries, most_keys, top_k, unscaled)
-    return plan.with_tiles(plan.tiles(by_column=False))
+    return plan.with_fields(tiles=plan.tiles(by_column=False))
 
 
 def _mask_to_classify(problem: Problem) -> Tensor | None:
@@ -210,5 +221,5 @@ def _tf32_is_allowed() -> bool:
 
 
 @functools.cache
-def _spec(*fields: Any) -> Spec:
-    return Spec(*map(tl.constexpr, fields))
+def _constant(spec: Spec) -> Spec:
+    return Spec._make(map(tl.constexpr, spec))

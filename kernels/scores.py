@@ -77,7 +77,7 @@ def score(
         if tile.kind != FULL_TILE:
             pattern = call.tiles.patterns + tile.kind.to(tl.int64) * TILE
             words = tl.load(pattern + tile.rows.index % TILE)
-            scores = tl.where(_bits(words, tile.keys.first, spec), scores, HIDDEN)
+            scores = tl.where(_bits(words, tile.keys.start, spec), scores, HIDDEN)
     return scores, cap_slope
 
 
@@ -113,30 +113,35 @@ def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def _crosses_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
-    """Whether the band's edges, or the end of the keys, pass through the tile."""
-    last_key = tile.keys.first + (spec.keys - 1)
-    below = tile.keys.first - tile.rows.last < tile.area.shift + region.lowest
+    """Whether the band's edges pass through the tile, or its second axis has unused lanes."""
+    last_key = tile.keys.start + (spec.keys - 1)
+    below = tile.keys.start - tile.rows.last < tile.area.shift + region.lowest
     above = last_key - tile.rows.first > tile.area.shift + region.highest
-    crosses = below | above | (last_key >= tile.area.stop_key)
     if spec.transposed:
-        # Sums run over the rows here, so lanes with no row must be hidden as well.
-        crosses |= tile.rows.last - tile.rows.first < spec.rows - 1
-    return crosses
+        return below | above | (tile.rows.last - tile.rows.first < spec.rows - 1)
+    else:
+        return below | above | (last_key >= tile.area.stop_key)
 
 
 @triton.jit
 def _in_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
-    diagonal = tile.rows.index + (tile.area.shift - tile.keys.first)
-    last = tl.minimum(diagonal + region.highest, tile.area.stop_key - 1 - tile.keys.first)
-    first, last = diagonal + region.lowest, tl.where(tile.rows.valid, last, -1)
-    lanes = per_key(tl.arange(0, spec.keys), spec)
-    return (lanes >= per_row(first, spec)) & (lanes <= per_row(last, spec))
+    """Bounds are worked out along the first axis, of which a thread holds only two lanes."""
+    if spec.transposed:
+        diagonal, across = tile.keys.index - tile.area.shift, tile.rows
+        first = tl.maximum(diagonal - region.highest, tile.rows.first)
+        last = tl.minimum(diagonal - region.lowest, tile.rows.last)
+    else:
+        diagonal, across = tile.rows.index + tile.area.shift, tile.keys
+        first = diagonal + region.lowest
+        last = tl.minimum(diagonal + region.highest, tile.area.stop_key - 1)
+    steps = across.steps[None, :]
+    return (steps >= (first - across.start)[:, None]) & (steps <= (last - across.start)[:, None])
 
 
 @triton.jit
 def selection_words(selection: tl.tensor, region: Region, tile: Tile) -> tl.tensor:
     """Pointers to the word of each row that holds the tile's keys."""
-    column = (tile.keys.first - tile.area.first_key) // TILE
+    column = (tile.keys.start - tile.area.first_key) // TILE
     return selection + column * region_size(region) + scratch_row(region, tile.rows)
 
 
@@ -144,7 +149,7 @@ def selection_words(selection: tl.tensor, region: Region, tile: Tile) -> tl.tens
 def _selected(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
     # Words of tiles that the band or the mask hides are never written. `score` hides those again.
     words = tl.load(selection_words(call.selection, region, tile), tile.rows.valid, other=0)
-    return _bits(words, tile.keys.first - tile.area.first_key, spec)
+    return _bits(words, tile.keys.start - tile.area.first_key, spec)
 
 
 @triton.jit

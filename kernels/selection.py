@@ -57,7 +57,7 @@ def selected(plan: Plan, parts: list[Region], rank: bool) -> Iterator[Plan]:
             _launch(plan._replace(region=piece), Buffers(scratch, selection), ranking=True)
             find_thresholds(plan._replace(region=piece), scratch)
         _launch(plan._replace(region=part), Buffers(scratch, selection), ranking=False)
-        yield plan._replace(region=part, call=plan.call._replace(selection=selection))
+        yield plan._replace(region=part).with_fields(selection=selection)
 
 
 def _words(plan: Plan) -> int:
@@ -136,7 +136,7 @@ def _store_bits(
     """Packs and writes 32 keys at a time, as halves of the little-endian words."""
     tl.static_assert(spec.keys == 32 or spec.keys == TILE)
     halves = selection_words(selection, region, tile).to(tl.pointer_type(tl.int32))
-    halves += (tile.keys.first - tile.area.first_key) % TILE // 32
+    halves += (tile.keys.start - tile.area.first_key) % TILE // 32
     lanes = tl.arange(0, spec.keys)[None, :]
     for half in tl.static_range(spec.keys // 32):
         bits = tl.where(kept & (lanes // 32 == half), 1 << lanes % 32, 0)

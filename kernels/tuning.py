@@ -6,10 +6,13 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
+
+from fasterattn._problem import TILE
 
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 HEAD_SIZES = (64, 128, 256)  # a head uses the entry of the first that holds it
@@ -56,6 +59,21 @@ def _architecture_of(device: Any) -> Architecture:
 @functools.cache
 def tables() -> dict[str, dict[str, dict[str, list[list[int]]]]]:
     return json.loads(TABLE_PATH.read_text())
+
+
+def write_tables(path: Path) -> None:
+    """Saves `tables()`, with a line for each kernel and operand width."""
+    text = json.dumps(tables(), indent=2)
+    path.write_text(re.sub(r"\[[\d\s,\[\]]*\]", lambda row: str(json.loads(row[0])), text) + "\n")
+
+
+def suits(kernel: str, entry: Entry) -> bool:
+    """Whether `kernel` is right with these tiles. They may still be too large for the chip."""
+    # A mask's lists and the selection's words each cover TILE lanes, written 32 keys at a time.
+    most = 256 if kernel in ("forward", "query_grad", "key_grad") else TILE
+    least_keys = 32 if kernel in ("scores", "decode") else 16
+    fits = 16 <= entry.rows <= most and least_keys <= entry.keys <= most
+    return fits and 2 <= entry.warps <= 16 and entry.stages >= 1
 
 
 def entry(kernel: str, element_bytes: int, head_size: int) -> Entry:

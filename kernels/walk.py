@@ -42,12 +42,12 @@ def row_walk(
     call: Call, region: Region, area: Area, keys: Keys, head: tl.tensor, spec: Spec
 ) -> Walk:
     """Over the rows of `head` that may see `keys`. `call.tiles` must list by column."""
-    first = tl.maximum(area.first_row, keys.first - area.shift - region.highest)
-    stop = tl.minimum(area.stop_row, keys.first + spec.keys - area.shift - region.lowest)
+    first = tl.maximum(area.first_row, keys.start - area.shift - region.highest)
+    stop = tl.minimum(area.stop_row, keys.start + spec.keys - area.shift - region.lowest)
     if not spec.has_tiles:
         return _even_walk(first, stop, area.row_origin, spec.rows)
     else:
-        span = line_pointers(call.tiles.spans, area.batch, head, keys.first // TILE)
+        span = line_pointers(call.tiles.spans, area.batch, head, keys.start // TILE)
         return _listed_walk(call, span, first, stop, region.queries, spec.rows)
 
 
