@@ -68,13 +68,13 @@ class Call(NamedTuple):
     scale: float
     to_log2: float  # turns a difference of scores into a base-2 exponent
     softcap: float | None
-    bias: View | None
+    bias: Any  # View or None
     slopes: Any  # float32 [H] or None
     far: float  # what clamping the query offset took off every ALiBi distance
     sinks: Any  # float32 [H] or None
-    dropout: Dropout | None
-    tiles: Tiles | None
-    sequences: Sequences | None
+    dropout: Any  # Dropout or None
+    tiles: Any  # Tiles or None
+    sequences: Any  # Sequences or None
     selection: Any = None  # int64 [key tiles, the region's rows]: a bit for each kept key
     lse_grad: Any = None  # float32 [B, H, L], contiguous
     end: None = None

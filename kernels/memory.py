@@ -72,4 +72,4 @@ def scratch_row(region: Region, rows: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def region_size(region: Region) -> tl.tensor:
-    return region.batches.to(tl.int64) * region.key_heads * region.group * region.rows
+    return tl.cast(region.batches, tl.int64) * region.key_heads * region.group * region.rows

@@ -127,15 +127,16 @@ def _crosses_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
 def _in_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
     """Bounds are worked out along the first axis, of which a thread holds only two lanes."""
     if spec.transposed:
-        diagonal, across = tile.keys.index - tile.area.shift, tile.rows
+        diagonal = tile.keys.index - tile.area.shift
+        start, steps = tile.rows.start, tile.rows.steps[None, :]
         first = tl.maximum(diagonal - region.highest, tile.rows.first)
         last = tl.minimum(diagonal - region.lowest, tile.rows.last)
     else:
-        diagonal, across = tile.rows.index + tile.area.shift, tile.keys
+        diagonal = tile.rows.index + tile.area.shift
+        start, steps = tile.keys.start, tile.keys.steps[None, :]
         first = diagonal + region.lowest
         last = tl.minimum(diagonal + region.highest, tile.area.stop_key - 1)
-    steps = across.steps[None, :]
-    return (steps >= (first - across.start)[:, None]) & (steps <= (last - across.start)[:, None])
+    return (steps >= (first - start)[:, None]) & (steps <= (last - start)[:, None])
 
 
 @triton.jit

@@ -83,7 +83,7 @@ def _cut(region: Region, most_rows: int) -> list[Region]:
         return [(first + done, min(step, count - done)) for done in range(0, count, step)]
 
     return [
-        Region(*region[:-6], *batches, *heads, *some_rows)  # type: ignore[call-arg]
+        Region(*region[:-6], *batches, *heads, *some_rows)
         for batches in pieces(region.first_batch, region.batches, max(most_rows // per_batch, 1))
         for heads in pieces(region.first_key_head, region.key_heads, max(most_rows // per_head, 1))
         for some_rows in pieces(region.first_row, region.rows, rows)

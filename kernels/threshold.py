@@ -28,11 +28,11 @@ from fasterattn.kernels.tuning import architecture
 
 # A row's first scores stay in registers, and each round reads the rest again. One kernel is
 # compiled for each power of two between these.
-FEWEST_HELD, MOST_HELD = 1024, 16384
-_HELD_BY_A_WARP = 1024  # 32 registers a thread, so that several rows share a multiprocessor
-# Interpolation settles nearly every row of bell-shaped scores in this many rounds. Ties and
-# outliers defeat it, so later rounds halve the bracket's bit patterns: 32 more at worst.
-_GUESSES = tl.constexpr(12)
+FEWEST_HELD, MOST_HELD = 512, 16384
+_HELD_BY_A_WARP = 2048  # 64 registers a thread: two of the longest rows share a multiprocessor
+# Interpolation takes about 5 rounds on normal scores, and 10 to 14 beside one far outlier. Ties
+# defeat it, so later rounds halve the bracket's bit patterns: 32 more at worst.
+_GUESSES = tl.constexpr(16)
 
 
 class Scratch(NamedTuple):
@@ -140,8 +140,8 @@ def _next_probe(
     bracket: Bracket, visible: tl.tensor, top_k: tl.tensor, rounds: tl.tensor
 ) -> tl.tensor:
     """An ordinal above `low` and at most `high`, so that every round makes progress."""
-    at_low = _normal_quantile(bracket.reaching - 0.5, visible)
-    at_high = _normal_quantile(bracket.beyond + 0.5, visible)
+    at_low = _normal_quantile(bracket.reaching, visible)
+    at_high = _normal_quantile(bracket.beyond, visible)
     share = (_normal_quantile(top_k, visible) - at_low) / (at_high - at_low)
     low, high = _from_ordinal(bracket.low), _from_ordinal(bracket.high)
     middle = (bracket.low >> 1) + (bracket.high >> 1) + 1
@@ -164,7 +164,7 @@ def _narrow(bracket: Bracket, probe: tl.tensor, reached: tl.tensor, top_k: tl.te
 @triton.jit
 def _normal_quantile(count: tl.tensor, visible: tl.tensor) -> tl.tensor:
     """Up to a factor, the level that `count` of `visible` normal samples reach (Polya's form)."""
-    share = count / visible.to(tl.float32)
+    share = tl.minimum(tl.maximum(count + 0.5, 1.0), visible.to(tl.float32)) / (visible + 1.0)
     size = tl.sqrt(tl.abs(tl.log2(4 * share * (1 - share))))
     return tl.where(share < 0.5, size, -size)
 
