@@ -1,0 +1,82 @@
+"""Compiles the kernels of named cases for a chip, and prints what each uses as a line of JSON.
+
+python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_k/float16/64
+"""
+
+import json
+import sys
+
+import torch
+from stand_in_driver import StandInDriver, hot_path, resources
+
+from fasterattn import SparseMask, _verify
+from fasterattn.kernels import attention
+
+
+def _everything(length):
+    return {
+        "mask": torch.ones(length, length, dtype=torch.bool),
+        "bias": torch.empty(1, 4, length, length),
+        "window": (100, 0),
+        "softcap": 30.0,
+        "alibi_slopes": torch.empty(4),
+        "sinks": torch.empty(4),
+        "dropout_p": 0.1,
+        "top_k": 8,
+    }
+
+
+# Causal and window attention run the same compiled kernels as plain attention.
+OPTIONS = {
+    "plain": lambda length: {},
+    "causal": lambda length: {"causal": True},
+    "padding": lambda length: {"mask": torch.ones(2, 1, 1, length, dtype=torch.bool)},
+    "mask": lambda length: {"mask": torch.ones(length, length, dtype=torch.bool)},
+    "sparse": lambda length: {"mask": SparseMask.longformer(length, 64)},
+    "row_bias": lambda length: {"bias": torch.empty(2, 1, 1, length)},
+    "packed": lambda length: {"cu_seqlens": (torch.tensor([0, 9, length]),) * 2, "causal": True},
+    "top_k": lambda length: {"top_k": 8},
+    "everything": _everything,
+    "weights": _everything,
+    "decode": lambda length: {"causal": True, "query_offset": length - 1},
+    "decode_everything": lambda length: _everything(length) | {"query_offset": length - 1},
+}
+
+
+def run(case, length=1024):
+    """Launches the kernels of `options/dtype/head size`, on tensors that are never touched."""
+    name, dtype, head_size = case.split("/")
+    options, decoding = OPTIONS[name](length), name.startswith("decode")
+    batch = 1 if "cu_seqlens" in options else 2
+    query = torch.empty(batch, 4, length, int(head_size), dtype=getattr(torch, dtype))
+    key = torch.empty_like(query[:, :2])
+    if decoding:
+        query = query[:, :, :1].contiguous()
+        options |= {n: options[n][..., :1, :] for n in ("mask", "bias") if n in options}
+    problem = _verify._describe({"query": query, "key": key, "value": key, **options})
+    if name == "weights":
+        attention.weights(problem._replace(seed=None))
+        return
+    output, statistics = attention.forward(problem)
+    if not decoding:
+        lse_grad = statistics[:, :, 0] if "sinks" in options else None
+        attention.backward(problem, output, statistics, output, lse_grad, "bias" in options)
+
+
+def main(chip, *cases):
+    """A case may end in `/length`."""
+    driver = StandInDriver(chip)
+    for case in cases:
+        driver.launched.clear()
+        name, dtype, head_size, *length = case.split("/")
+        run(f"{name}/{dtype}/{head_size}", *map(int, length))
+        for kernel in dict.fromkeys(driver.launched):
+            found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
+            found["shared_limit"] = driver.chip.shared_bytes
+            if chip == "sm_90":
+                found["loop"] = len(hot_path(kernel))
+            print(json.dumps(found), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

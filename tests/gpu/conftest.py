@@ -1,0 +1,35 @@
+"""Tests of the Triton backend alone. With a GPU they run on it; without, in the interpreter."""
+
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+def pytest_collection_modifyitems(items):
+    def is_for_another_backend(item):
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        return item.path.parent == HERE and target is not None and target.backend != "triton"
+
+    items[:] = [item for item in items if not is_for_another_backend(item)]
+
+
+@pytest.fixture(autouse=True)
+def needs_triton():
+    pytest.importorskip("triton")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The (kernel name, grid, plan) of each launch that goes through a plan during the test."""
+    from fasterattn.kernels.plan import Plan
+
+    made, launch = [], Plan.launch
+
+    def spy(plan, kernel, grid, *arguments):
+        made.append((kernel.fn.__name__, grid, plan))
+        launch(plan, kernel, grid, *arguments)
+
+    monkeypatch.setattr(Plan, "launch", spy)
+    return made

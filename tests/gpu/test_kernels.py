@@ -1,0 +1,183 @@
+"""The paths that only the Triton backend has: other tiles, split keys, cut regions, bad offsets."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from inputs import offsets, operands
+from processes import run_python
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fasterattn
+from fasterattn import SparseMask, _verify
+
+pytest.importorskip("triton")
+
+from fasterattn.kernels import attention, selection, threshold, tuning
+
+# Some tests go below the backend, which is what keeps the interpreter's numpy quiet about inf.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def options_of(name, queries, keys):
+    return {
+        "window": {"window": (21, 3), "query_offset": keys - queries, "dropout_p": 0.2},
+        "mask": {"mask": torch.rand(queries, keys) < 0.5, "bias": torch.randn(queries, keys)},
+        "padding": {"mask": torch.arange(keys) < 50, "bias": torch.randn(keys)},
+        "packed": {"cu_seqlens": (offsets(30, 0, queries - 33), offsets(7, 5, keys - 13))},
+    }[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "top_k"), [("window", None), ("mask", 5), ("padding", None), ("packed", 5)]
+)
+def test_the_smallest_tiles(target, monkeypatch, name, top_k):
+    def smallest(kernel, *_):
+        return tuning.Entry(32, 32, 4, 1) if kernel == "scores" else tuning.Entry(32, 16, 4, 1)
+
+    monkeypatch.setattr(tuning, "entry", smallest)
+    target.check(*operands(70, 75, heads=1), top_k=top_k, **options_of(name, 70, 75))
+
+
+def test_every_table_entry_suits_its_kernel():
+    for table, width in itertools.product(tuning.tables().values(), ("16-bit", "32-bit")):
+        for kernel, entries in table.items():
+            assert len(entries[width]) == len(tuning.HEAD_SIZES)
+            assert all(tuning.suits(kernel, tuning.Entry(*entry)) for entry in entries[width])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sinks": torch.tensor([1.0, 9.0, -2.0]), "dropout_p": 0.2},
+        {"causal": True, "query_offset": 528, "alibi_slopes": torch.tensor([0.1, 0.01, 0.0])},
+        {"mask": torch.arange(530) > 460, "top_k": 9},
+    ],
+    ids=["sinks", "alibi", "mask"],
+)
+def test_decoding_splits_the_keys_and_folds_the_group(target, launches, options):
+    target.check(*operands(2, 530, heads=3, key_heads=1), gradients=False, **options)
+    assert [grid for name, grid, _ in launches if name == "_attend"] == [(1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "heads", "queries", "rows"),
+    [("mask", 3, 1, 17, 40), ("padding", 1, 4, 17, 40), ("window", 1, 2, 70, 90),
+     ("mask", 1, 2, 70, 90), ("packed", 1, 2, 70, 90)],
+    ids=["by-batch", "by-head", "by-row", "by-row-with-bias", "by-row-packed"],
+)  # fmt: skip
+def test_top_k_in_pieces(target, monkeypatch, launches, name, batch, heads, queries, rows):
+    """Budgets so small that the selection holds `rows` rows, and the scores two thirds of that."""
+    monkeypatch.setattr(selection, "SELECTION_BYTES", rows * 16)
+    monkeypatch.setattr(selection, "SCORE_BYTES", rows * 2 // 3 * 128 * 4)
+    inputs = operands(queries, 75, batch=batch, heads=heads, key_heads=max(heads // 2, 1))
+    target.check(*inputs, top_k=5, **options_of(name, queries, 75))
+    sizes = [plan.region.size for kernel, _, plan in launches if kernel == "_attend"]
+    assert len(sizes) > 1
+    assert max(sizes) <= rows
+
+
+def test_top_k_scratch_is_bounded_at_any_length(monkeypatch):
+    monkeypatch.setattr(selection, "_launch", lambda plan, buffers, ranking: used.append(buffers))
+    monkeypatch.setattr(selection, "find_thresholds", lambda plan, scratch: None)
+    monkeypatch.setattr(attention, "attend", lambda plan, output: None)
+    query, used = torch.empty(1, 2, 100_000, 64, device="meta"), []
+    attention.forward(_verify._describe({"query": query, "key": query, "value": query, "top_k": 9}))
+    scratch, bits = used[0]
+    assert scratch.scores.nbytes + scratch.lengths.nbytes + bits.nbytes <= 256e6
+
+
+def test_a_row_of_scores_longer_than_the_registers_hold(target, monkeypatch):
+    monkeypatch.setattr(threshold, "MOST_HELD", 64)
+    inputs = operands(5, 200, heads=1, integers=True)
+    target.check(*inputs, top_k=30, scale=0.25, exact_scores=True)
+
+
+def test_a_sparse_mask_that_is_sliced_over_batch_axes(target):
+    dense = torch.rand(2, 1, 1, 20, 130) < 0.5
+    dense[0, ..., :64] = dense[1, ..., 64:128] = False
+    inputs = [x.view(2, 2, 1, -1, 16) for x in target.place(operands(20, 130, batch=4, heads=1))]
+    key = inputs[1].requires_grad_()
+    mask = target.place(SparseMask.from_dense(dense))
+    ours, plain = (
+        torch.autograd.grad(fasterattn.attention(*inputs, mask=mask, backend=name).sum(), key)
+        for name in ("triton", "reference")
+    )
+    torch.testing.assert_close(ours, plain)
+
+
+@pytest.mark.parametrize("top_k", [None, 2])
+@pytest.mark.parametrize(
+    ("starts", "bounds"),
+    [
+        ([0, 9, 4, 20], {}),
+        ([0, 9, 2**40, 20], {}),
+        ([0, -9, 9, 20], {}),
+        ([0, 4, 9, 21], {}),
+        ([3, 4, 9, 20], {}),
+        ([0, 4, 9, 20], {"max_keys": 10}),
+        ([0, 4, 9, 20], {"max_queries": 10}),
+    ],
+    ids=["decreasing", "huge", "negative", "overrun", "late", "few-keys", "few-queries"],
+)
+def test_bad_offsets_give_nan_and_no_stray_access(target, starts, bounds, top_k):
+    """Below the check that CPU tensors get, as on a GPU. The interpreter checks each address."""
+    given = dict(zip(("query", "key", "value"), target.place(operands(20, heads=1)), strict=True))
+    good, bad = target.place((offsets(4, 5, 11).long(), torch.tensor(starts)))
+    problem = _verify._describe(given | {"cu_seqlens": (good, good), "top_k": top_k})
+    problem = problem._replace(**{"query_starts" if top_k else "key_starts": bad}, **bounds)
+    output, statistics = attention.forward(problem)
+    assert output.isnan().all()
+    attention.backward(problem, output, statistics, torch.ones_like(output), None, False)
+
+
+def test_strides_that_overflow_an_int32_within_a_tile(target):
+    query, key, value = target.place(operands(3, heads=1, dtype=torch.float16))
+    torch.use_deterministic_algorithms(False)  # or the 4 GB would be filled, and so mapped
+    spread = key.new_empty(2**31 + 16).as_strided(key.shape, (0, 0, 2**30, 1)).copy_(key)
+    ours = fasterattn.attention(query, spread, value, backend="triton")
+    torch.testing.assert_close(ours, fasterattn.attention(query, key, value, backend="triton"))
+
+
+def test_huge_scores_give_the_largest_one_all_the_weight(target):
+    query, key, value = target.place(operands(20, heads=1))
+    value.requires_grad_()
+    output = fasterattn.attention(query * 1e6, key * 1e6, value, backend="triton")
+    best = (query @ key.mT).argmax(-1).flatten()
+    assert torch.equal(output, value[:, :, best])
+    assert math.isclose(torch.autograd.grad(output.sum(), value)[0].sum(), output.numel())
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.add(function.overloadpacket.__name__)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["mask", "packed"])
+def test_torch_neither_computes_nor_synchronises(target, name):
+    given = dict(zip(("query", "key", "value"), operands(40, heads=1), strict=True))
+    given |= options_of(name, 40, 40) | {"top_k": 5}
+    problem = _verify._describe({name: target.place(x) for name, x in given.items()})
+    with Recorder() as recorder:
+        output, statistics = attention.forward(problem)
+        attention.backward(problem, output, statistics, output, None, problem.bias is not None)
+    assert "new_empty" in recorder.names
+    assert not recorder.names & {"topk", "sort", "mm", "bmm", "_local_scalar_dense", "nonzero"}
+
+
+CALL = "import torch, fasterattn; fasterattn.attention(*torch.ones(3, 2, 4), backend='triton')"
+
+
+def test_cpu_tensors_need_the_interpreter():
+    assert "set TRITON_INTERPRET=1" in run_python(CALL, TRITON_INTERPRET="0").stderr
+
+
+def test_a_missing_triton_says_what_to_install():
+    process = run_python(f"import sys; sys.modules['triton'] = None; {CALL}")
+    assert 'pip install "triton>=3.6"' in process.stderr

@@ -1,0 +1,91 @@
+"""What only a GPU shows: rounding in matrix units, races, graphs. The interpreter rehearses it."""
+
+import pytest
+import torch
+from inputs import dtype_name, offsets, operands
+
+import fasterattn
+from fasterattn import SparseMask
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+OPTIONS = {
+    "plain": lambda n: {},
+    "causal": lambda n: {"causal": True},
+    "padding": lambda n: {"mask": torch.arange(n) < n // 3},
+    "documents": lambda n: {"mask": SparseMask.documents([n // 5, n - n // 5]).to_dense()},
+    "longformer": lambda n: {"mask": SparseMask.longformer(n, n // 9, [0])},
+    "bias": lambda n: {"bias": torch.randn(n, n), "dropout_p": 0.1},
+    "top-k": lambda n: {"top_k": n // 10, "causal": True},
+}
+
+
+def problem(target, name, **sizes):
+    length, heads = (40, 1) if target.interpreted else (2100, 8)
+    inputs = operands(length, heads=heads, key_heads=max(heads // 4, 1), **sizes)
+    options = {key: target.place(option) for key, option in OPTIONS[name](length).items()}
+    return target.place(inputs), options
+
+
+def step(inputs, options):
+    """The output and every gradient."""
+    leaves = [x.requires_grad_() for x in (*inputs, options.get("bias")) if x is not None]
+    output = fasterattn.attention(*inputs, **options, backend="triton")
+    return output.detach(), *torch.autograd.grad(output, leaves, inputs[0].detach())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 64)],
+    ids=lambda value: dtype_name(value),
+)
+@pytest.mark.parametrize("name", OPTIONS)
+def test_results(target, name, dtype, size):
+    target.require(large=size != 128)
+    inputs, options = problem(target, name, dtype=dtype, size=size)
+    target.check(*inputs, **options)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_bit_repeats(target, name):
+    target.require(large=name != "bias")
+    inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
+    runs = []
+    for _ in range(2 if target.interpreted else 50):
+        torch.manual_seed(1)
+        runs.append(step(inputs, options))
+        torch.testing.assert_close(runs[-1], runs[0], rtol=0, atol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("top_k", [None, 64])
+def test_decoding_a_long_cache(target, top_k):
+    inputs = operands(1, 40_000, heads=8, key_heads=2, size=128, dtype=torch.bfloat16)
+    target.check(*inputs, top_k=top_k)
+
+
+@needs_gpu
+@pytest.mark.parametrize("top_k", [None, 64])
+def test_a_packed_batch(target, top_k):
+    starts = offsets(700, 0, 1, 129, 1500)
+    inputs = operands(2400, heads=4, size=64, dtype=torch.bfloat16)
+    target.check(*inputs, cu_seqlens=(starts, starts), causal=True, top_k=top_k)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["causal", "documents", "longformer", "top-k"])
+def test_a_cuda_graph_replays_on_new_values(target, name):
+    """Capture also fails on any synchronisation."""
+    inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(inputs, options)  # compiles
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(inputs, options)
+    for tensor in inputs:
+        tensor.detach().normal_()
+    if name == "documents":
+        options["mask"].logical_not_()
+    graph.replay()
+    torch.testing.assert_close(captured, step(inputs, options), rtol=0, atol=0)
