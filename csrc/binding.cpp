@@ -18,11 +18,12 @@ namespace fasterattn {
 namespace {
 
 // The fields of the Python Problem, in order. The names are compared at import.
-#define FASTERATTN_FIELDS(X)                                                                    \
-  X(query)                                                                                      \
-  X(key) X(value) X(mask) X(bias) X(sinks) X(alibi_slopes) X(seed) X(left) X(right)             \
-      X(query_offset) X(top_k) X(scale) X(softcap) X(dropout_p) X(tile_offsets) X(tile_columns) \
-          X(tile_kinds) X(tile_patterns) X(query_starts) X(key_starts) X(max_queries) X(max_keys)
+#define FASTERATTN_FIELDS(X)                                                                  \
+  X(query)                                                                                    \
+  X(key)                                                                                      \
+  X(value) X(mask) X(bias) X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset)  \
+      X(top_k) X(scale) X(softcap) X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) \
+          X(tile_patterns) X(query_starts) X(key_starts) X(max_queries) X(max_keys)
 
 enum class Field {
 #define FASTERATTN_ENUMERATE(name) name,
@@ -32,16 +33,16 @@ enum class Field {
 struct KnownDtype {
   const char* name;
   Dtype dtype;
-  Index bytes;
   PyObject* object = nullptr;
 };
 
 // Looked up once, at import, and kept for the life of the process.
-KnownDtype known_dtypes[] = {{"float32", Dtype::kFloat32, 4}, {"bfloat16", Dtype::kBFloat16, 2},
-                             {"float16", Dtype::kFloat16, 2}, {"float64", Dtype::kFloat64, 8},
-                             {"bool", Dtype::kBool, 1},       {"int32", Dtype::kInt32, 4},
-                             {"int64", Dtype::kInt64, 8}};
-PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name;
+KnownDtype known_dtypes[] = {{"float32", Dtype::kFloat32}, {"bfloat16", Dtype::kBFloat16},
+                             {"float16", Dtype::kFloat16}, {"float64", Dtype::kFloat64},
+                             {"bool", Dtype::kBool},       {"int32", Dtype::kInt32},
+                             {"int64", Dtype::kInt64}};
+PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name, *is_neg_name;
+PyTypeObject *tensor_type, *parameter_type;
 
 py::object owned(PyObject* result) {
   if (!result) throw py::error_already_set();
@@ -70,7 +71,7 @@ View view_of(py::handle tensor) {
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     view.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
     const Index stride = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis));
-    view.stride[axis] = view.size[axis] == 1 ? 0 : stride * known.bytes;
+    view.stride[axis] = view.size[axis] == 1 ? 0 : stride * bytes_of(known.dtype);
     empty |= view.size[axis] == 0;
   }
   if (empty) {
@@ -123,16 +124,33 @@ Problem problem_of(const py::tuple& fields, int threads) {
   return problem;
 }
 
-bool has_rows(const Problem& problem) {
-  return problem.query.size[0] && problem.heads() && problem.queries();
+// Whether each tensor among `arguments` is just what its memory holds.
+bool are_plain(const py::tuple& arguments) {
+  for (const py::handle argument : arguments) {
+    PyTypeObject* type = Py_TYPE(argument.ptr());
+    if (type != tensor_type && type != parameter_type) {
+      if (!argument.is_none() && PyType_IsSubtype(type, tensor_type)) return false;
+      continue;
+    }
+    if (owned(PyObject_CallMethodNoArgs(argument.ptr(), is_neg_name)).ptr() == Py_True)
+      return false;
+    // Batched gradients have no storage; meta and zero tensors have it at address 0.
+    PyObject* address = PyObject_CallMethodNoArgs(argument.ptr(), data_ptr_name);
+    if (!address && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
+      PyErr_Clear();
+      return false;
+    }
+    if (!PyLong_AsVoidPtr(owned(address).ptr())) return false;
+  }
+  return true;
 }
 
-template <auto kEntry>
+template <void (*kEntry)(Problem, const Results&)>
 void run_forward(const py::tuple& fields, py::handle output, py::handle statistics, int threads) {
   const Problem problem = problem_of(fields, threads);
   const Results results{view_of(output), view_of(statistics)};
   py::gil_scoped_release unlocked;
-  if (has_rows(problem)) (kernels_for(problem).*kEntry)(problem, results);
+  kEntry(problem, results);
 }
 
 // `grads` holds the members of Gradients, in order.
@@ -143,15 +161,11 @@ void run_backward(const py::tuple& fields, py::handle output, py::handle statist
   const Gradients gradients{view_of(grads[0]), view_of(grads[1]), view_of(grads[2]),
                             view_of(grads[3]), view_of(grads[4]), view_of(grads[5])};
   py::gil_scoped_release unlocked;
-  if (has_rows(problem)) kernels_for(problem).backward(problem, results, gradients);
+  backward(problem, results, gradients);
 }
 
-double saturate(py::handle like, int threads, Index steps) {
-  Problem problem;
-  problem.query.dtype = dtype_of(like).dtype;
-  problem.query.size[2] = kTile;
-  py::gil_scoped_release unlocked;
-  return kernels_for(problem).saturate(threads, steps);
+double run_saturate(py::handle like, int threads, Index steps) {
+  return saturate(dtype_of(like).dtype, threads, steps);
 }
 
 }  // namespace
@@ -162,6 +176,10 @@ PYBIND11_MODULE(_C, module) {
     known.object = py::object(torch.attr(known.name)).release().ptr();
   }
   data_ptr_name = PyUnicode_InternFromString("data_ptr");
+  is_neg_name = PyUnicode_InternFromString("is_neg");
+  tensor_type = reinterpret_cast<PyTypeObject*>(py::object(torch.attr("Tensor")).release().ptr());
+  parameter_type = reinterpret_cast<PyTypeObject*>(
+      py::object(torch.attr("nn").attr("Parameter")).release().ptr());
   dtype_name = PyUnicode_InternFromString("dtype");
   shape_name = PyUnicode_InternFromString("shape");
   stride_name = PyUnicode_InternFromString("stride");
@@ -170,10 +188,11 @@ PYBIND11_MODULE(_C, module) {
   module.attr("FIELDS") = std::vector<std::string>{FASTERATTN_FIELDS(FASTERATTN_NAME)};
   module.attr("OPENMP") = built_with_openmp();
   module.attr("COMPILER") = __VERSION__;
-  module.def("forward", run_forward<&Kernels::forward>);
-  module.def("weights", run_forward<&Kernels::weights>);
+  module.def("forward", run_forward<forward>);
+  module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
-  module.def("saturate", saturate);
+  module.def("are_plain", are_plain);
+  module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", instruction_set);
   module.def("set_instruction_set", set_instruction_set);

@@ -4,6 +4,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "compact_bias.h"
+#include "kernels.h"
 #include "strips.h"
 
 namespace fasterattn {
@@ -51,6 +53,23 @@ const std::vector<InstructionSet>& available() {
 
 std::atomic<std::size_t> chosen{0};
 
+const Kernels& kernels_for(Dtype dtype, Index rows_per_key) {
+  const InstructionSet& set = available()[chosen];
+  if (dtype == Dtype::kFloat64) return *set.float64;
+  // A few rows are bound by memory, and would not repay packing the keys in pairs.
+  const bool paired = set.bfloat16 && dtype == Dtype::kBFloat16 && rows_per_key > kFewRows;
+  return paired ? *set.bfloat16 : *set.float32;
+}
+
+template <class Entry, class... Arguments>
+void run(Entry entry, Problem& problem, const Arguments&... arguments) {
+  if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
+  Scratch scratch;
+  problem.bias = compact_bias(problem, scratch);
+  (kernels_for(problem.query.dtype, problem.queries() * problem.group()).*entry)(problem,
+                                                                                 arguments...);
+}
+
 }  // namespace
 
 const std::vector<std::string>& instruction_sets() {
@@ -71,13 +90,15 @@ void set_instruction_set(const std::string& name) {
 
 const std::string& instruction_set() { return available()[chosen].name; }
 
-const Kernels& kernels_for(const Problem& problem) {
-  const InstructionSet& set = available()[chosen];
-  if (problem.query.dtype == Dtype::kFloat64) return *set.float64;
-  // A few rows are bound by memory, and would not repay packing the keys in pairs.
-  const bool paired = set.bfloat16 && problem.query.dtype == Dtype::kBFloat16 &&
-                      problem.queries() * problem.group() > kFewRows;
-  return paired ? *set.bfloat16 : *set.float32;
+void forward(Problem problem, const Results& results) { run(&Kernels::forward, problem, results); }
+void weights(Problem problem, const Results& results) { run(&Kernels::weights, problem, results); }
+
+void backward(Problem problem, const Results& results, const Gradients& gradients) {
+  run(&Kernels::backward, problem, results, gradients);
+}
+
+double saturate(Dtype dtype, int threads, Index steps) {
+  return kernels_for(dtype, kTile).saturate(threads, steps);
 }
 
 }  // namespace fasterattn

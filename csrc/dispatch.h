@@ -1,10 +1,10 @@
-// Chooses among the builds of the kernels. setup.py compiles kernel/build.cpp once for each.
+// The entry points. Each chooses among the builds of kernel/build.cpp.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "kernels.h"
+#include "problem.h"
 
 namespace fasterattn {
 
@@ -15,6 +15,11 @@ const std::vector<std::string>& instruction_sets();
 void set_instruction_set(const std::string& name);
 const std::string& instruction_set();
 
-const Kernels& kernels_for(const Problem& problem);
+void forward(Problem problem, const Results& results);
+void weights(Problem problem, const Results& results);
+void backward(Problem problem, const Results& results, const Gradients& gradients);
+
+// Runs the products' multiply-add from registers, to measure the ceiling; returns the FLOPs.
+double saturate(Dtype dtype, int threads, Index steps);
 
 }  // namespace fasterattn

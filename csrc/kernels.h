@@ -9,7 +9,6 @@ struct Kernels {
   void (*forward)(const Problem&, const Results&);
   void (*weights)(const Problem&, const Results&);
   void (*backward)(const Problem&, const Results&, const Gradients&);
-  // Runs the products' multiply-add from registers, to measure the ceiling; returns the FLOPs.
   double (*saturate)(int threads, Index steps);
 };
 

@@ -1,5 +1,6 @@
 #include "parallel.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <exception>
@@ -12,6 +13,7 @@ namespace fasterattn {
 
 struct TaskQueue {
   Index count;
+  int threads;
   std::atomic<Index> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr failure{};
@@ -48,14 +50,18 @@ class KernelFloatingPoint {
 
 }  // namespace
 
-bool take_task(TaskQueue& queue, Index& task) {
-  task = queue.next.fetch_add(1, std::memory_order_relaxed);
-  return task < queue.count && !queue.failed.load(std::memory_order_relaxed);
+bool take_tasks(TaskQueue& queue, Index& first, Index& end) {
+  constexpr Index kRunsPerThread = 8;  // small enough runs even if the first tasks are the dearest
+  const Index left = queue.count - queue.next.load(std::memory_order_relaxed);
+  const Index run = std::max<Index>(left / (kRunsPerThread * queue.threads), 1);
+  first = queue.next.fetch_add(run, std::memory_order_relaxed);
+  end = std::min(first + run, queue.count);
+  return first < end && !queue.failed.load(std::memory_order_relaxed);
 }
 
 void drain_in_parallel(int threads, Index tasks, void (*drain)(const void*, TaskQueue&),
                        const void* context) {
-  TaskQueue queue{tasks};
+  TaskQueue queue{tasks, threads};
   const auto guarded_drain = [&] {
     KernelFloatingPoint state;
     try {

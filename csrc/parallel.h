@@ -7,8 +7,9 @@ namespace fasterattn {
 
 struct TaskQueue;
 
-// Takes the next task that no thread has started. False once there is none, or one has thrown.
-bool take_task(TaskQueue& queue, Index& task);
+// Takes a run of consecutive tasks, which shrinks as the queue does: neighbours share their keys,
+// and the threads still end together. False once none is left, or one has thrown.
+bool take_tasks(TaskQueue& queue, Index& first, Index& end);
 
 // Calls `drain(context, queue)` on each of up to `threads` threads, with subnormal results flushed
 // to zero, and then restores the floating-point state. Rethrows the first exception.
@@ -19,11 +20,12 @@ void drain_in_parallel(int threads, Index tasks, void (*drain)(const void*, Task
 template <class MakeWorker>
 void run_tasks(int threads, Index tasks, const MakeWorker& make_worker) {
   const auto drain = [](const void* context, TaskQueue& queue) {
-    Index task;
-    if (!take_task(queue, task)) return;
+    Index task, end;
+    if (!take_tasks(queue, task, end)) return;
     auto worker = (*static_cast<const MakeWorker*>(context))();
-    do worker(task);
-    while (take_task(queue, task));
+    do {
+      for (; task < end; ++task) worker(task);
+    } while (take_tasks(queue, task, end));
   };
   drain_in_parallel(threads, tasks, drain, &make_worker);
 }

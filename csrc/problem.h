@@ -18,6 +18,11 @@ constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit)
 
 enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
 
+constexpr Index bytes_of(Dtype dtype) {
+  constexpr Index kBytes[] = {1, 2, 2, 4, 8, 4, 8};
+  return kBytes[static_cast<int>(dtype)];
+}
+
 // A tensor of rank 4; one of lower rank fills the first axes. An absent tensor is false.
 struct View {
   char* data = nullptr;
@@ -73,8 +78,8 @@ struct Results {
 struct Gradients {
   View output, lse;  // the incoming ones, in any layout; `lse` is optional
   View query, key, value;
-  // Optional. Batch entry b adds to entry b % size[0]: several copies of a shared bias's gradient
-  // let several threads work, and the caller sums them.
+  // Optional, and never broadcast over the keys. Batch entry b adds to entry b % size[0]: several
+  // copies of a shared bias's gradient let several threads work, and the caller sums them.
   View bias;
 };
 

@@ -84,6 +84,10 @@ void ForwardSchedule::describe(Index task, Block& block) const {
   const Index first = (blocks - 1 - task % blocks) * shape_.strips;
   block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first));
   for (int s = 0; s < block.count; ++s) block.strips[s] = strips.at(task / blocks, first + s);
+  block.columns.first =
+      std::max(block.columns.first, window_columns(problem_, block.strips[0]).first);
+  block.columns.end =
+      std::min(block.columns.end, window_columns(problem_, block.strips[block.count - 1]).end);
 }
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, const View& bias_grad,
@@ -95,8 +99,7 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const View& bias_grad
   const double sequences = problem.query_starts ? order_by_cost() : sequence_units_;
   const Index units = std::max<Index>(static_cast<Index>(sequences * head_units_), 1);
   const Index threads = useful_threads(problem);
-  // Cells of different columns would add to one element of a bias that broadcasts over the keys.
-  if (units >= kTasksPerThread / 2 * threads || (bias_grad && bias_grad.size[3] == 1)) return;
+  if (units >= kTasksPerThread / 2 * threads) return;
   const Index strips = ceil_div(problem.queries() * problem.group(), kTile);
   const Index columns = ceil_div(problem.keys(), kTile);
   parts_ = std::max<Index>(std::min({threads / std::gcd(units, threads), strips, columns}), 1);

@@ -22,6 +22,13 @@ bool has_few_rows(const Problem& problem, const Sequence& sequence) {
   return sequence.queries * problem.heads() <= kFewRows * problem.key_heads();
 }
 
+Columns window_columns(const Problem& problem, const Strip& strip) {
+  const Index position = strip.first_row + strip.sequence.query_offset;
+  const Index first_key = std::max<Index>(position - problem.left, 0);
+  const Index end_key = std::max<Index>(position + strip.rows_per_head + problem.right, 0);
+  return {first_key / kTile, ceil_div(end_key, kTile), 1};
+}
+
 Strips::Strips(const Problem& problem, const Sequence& sequence, int most_rows)
     : sequence_(sequence), group_(problem.group()), most_rows_(most_rows) {
   heads_each_ = std::clamp<Index>(most_rows / std::max<Index>(sequence.queries, 1), 1, group_);

@@ -68,6 +68,9 @@ struct Columns {
   Index first, end, step;
 };
 
+// Those that the window, or causality, leaves the strip.
+Columns window_columns(const Problem& problem, const Strip& strip);
+
 // Strips of one sequence and key head that visit the key tiles together.
 struct Block {
   Strip strips[kMostStrips];

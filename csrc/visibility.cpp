@@ -26,11 +26,9 @@ Visibility::Visibility(const Problem& problem)
       bias_(TileList::of_bias(problem, scratch_)) {}
 
 VisibleTile Visibility::next(const Strip& strip, const Columns& columns, Index column) const {
-  const Index position = strip.first_row + strip.sequence.query_offset;
-  const Index first_key = std::max<Index>(position - problem_.left, 0);
-  const Index end_key = std::max<Index>(position + strip.rows_per_head + problem_.right, 0);
-  const Index end = std::min(columns.end, ceil_div(end_key, kTile));
-  column = std::max({column, columns.first, first_key / kTile});
+  const Columns window = window_columns(problem_, strip);
+  const Index end = std::min(columns.end, window.end);
+  column = std::max({column, columns.first, window.first});
   while (true) {
     if (columns.step > 1) column = columns.first + round_up(column - columns.first, columns.step);
     if (column >= end) return {kUnbounded, false, false};

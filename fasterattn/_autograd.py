@@ -55,12 +55,12 @@ def _input_grads(**grads: Tensor | None) -> tuple[Tensor | None, ...]:
     return None, *(grads.get(name) for name in Problem._fields)
 
 
-def _sinks_grad(problem: Problem, statistics: Tensor, row_grad: Tensor) -> Tensor:
-    """`row_grad` [B, H, L] is the gradient of the log of each row's denominator."""
+def _sink_grads(problem: Problem, statistics: Tensor, row_grad: Tensor) -> Tensor:
+    """[B, H, L]. `row_grad` is the gradient of the log of each row's denominator."""
     assert problem.sinks is not None
     largest, total = statistics[:, :, 0], statistics[:, :, 1]
     share = (problem.sinks[:, None] - largest).exp() / total
-    return (share * row_grad).masked_fill(total == 0, 0).sum((0, 2))
+    return _first_order_only((share * row_grad).masked_fill(total == 0, 0))
 
 
 def _attention_grads(
@@ -69,18 +69,26 @@ def _attention_grads(
     problem, output, statistics = _saved(ctx)
     if output_grad is None:
         output_grad = torch.zeros_like(output)
-    with_bias_grad = ctx.needs_input_grad[_BIAS]
-    query, key, value, bias = _call_backward(
-        ctx.backend, output, statistics, output_grad, lse_grad, with_bias_grad, *problem
+    bias = problem.bias if ctx.needs_input_grad[_BIAS] else None
+    shifts_rows = bias is not None and bias.shape[3] == 1
+    from_kernel = bias is not None and not shifts_rows
+    query, key, value, bias_grad = _call_backward(
+        ctx.backend, output, statistics, output_grad, lse_grad, from_kernel, *problem
     )
-    sinks = None
-    if ctx.needs_input_grad[_SINKS]:
-        row_grad = -(output_grad.to(statistics.dtype) * output).sum(-1)
-        row_grad = row_grad if lse_grad is None else row_grad + lse_grad
-        sinks = _first_order_only(_sinks_grad(problem, statistics, row_grad))
-    return _input_grads(
-        query=query, key=key, value=value, bias=bias if with_bias_grad else None, sinks=sinks
-    )
+    grads = {"query": query, "key": key, "value": value, "bias": bias_grad if from_kernel else None}
+    if not shifts_rows and not ctx.needs_input_grad[_SINKS]:
+        return _input_grads(**grads)
+
+    # The gradients of a row's logits add up to that of its lse; the keys have what the sink leaves.
+    keys_grad = lse_grad = torch.zeros_like(statistics[:, :, 0]) if lse_grad is None else lse_grad
+    if problem.sinks is not None:
+        row_grad = lse_grad - (output_grad.to(statistics.dtype) * output).sum(-1)
+        sink_grads = _sink_grads(problem, statistics, row_grad)
+        grads["sinks"], keys_grad = sink_grads.sum((0, 2)), lse_grad - sink_grads
+    if bias is not None and shifts_rows:
+        keys_grad = keys_grad.masked_fill(statistics[:, :, 1] == 0, 0)
+        grads["bias"] = keys_grad[..., None].sum_to_size(bias.shape).to(bias.dtype)
+    return _input_grads(**grads)
 
 
 def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
@@ -97,7 +105,7 @@ def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> t
     if problem.bias is not None and ctx.needs_input_grad[_BIAS]:
         grads["bias"] = scores_grad.sum_to_size(problem.bias.shape).to(problem.bias.dtype)
     if ctx.needs_input_grad[_SINKS]:
-        grads["sinks"] = _first_order_only(_sinks_grad(problem, statistics, row_grad[..., 0]))
+        grads["sinks"] = _sink_grads(problem, statistics, row_grad[..., 0]).sum((0, 2))
     query, key = problem.query.to(dtype) * problem.score_scale, per_query_head(problem.key, problem)
     if problem.softcap is not None:
         scores_grad = scores_grad * (1 - torch.tanh(query @ key.mT / problem.softcap).square())

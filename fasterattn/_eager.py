@@ -4,10 +4,6 @@ A trip through the dispatcher costs as much as a whole small attention call. Ski
 only if nothing is tracing or transforming the call, and each tensor is just what its memory holds.
 """
 
-from collections.abc import Iterable
-
-import torch
-from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _functorch,
@@ -17,7 +13,8 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.nn import Parameter
+
+from fasterattn._extension import extension
 
 
 def is_differentiated_by_transform() -> bool:
@@ -28,22 +25,12 @@ def is_differentiated_by_transform() -> bool:
     )
 
 
-def is_plain(arguments: Iterable[object]) -> bool:
-    if (
+def is_plain(arguments: tuple[object, ...]) -> bool:
+    return not (
         is_compiling()
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-    ):
-        return False
-    for argument in arguments:
-        if argument is not None and isinstance(argument, Tensor):
-            kind = type(argument)
-            if kind is not Tensor and kind is not Parameter:
-                return False
-            # Batched gradients have no storage; meta and zero tensors have it at address 0.
-            if argument.is_neg() or not torch._C._has_storage(argument) or not argument.data_ptr():
-                return False
-    return True
+    ) and extension.are_plain(arguments)

@@ -92,7 +92,14 @@ class BackwardWorker {
         problem_, visibility_, block, [&](Index column) { enter(block.strips[0], column); },
         [&](int s, const VisibleTile& tile, TileBits& bits) {
           StripGradient& held = strips_[s];
-          if (!held.started) held.start(problem_, results_, gradients_, block.strips[s], outputs_);
+          if (!held.started) {
+            held.start(problem_, results_, gradients_, block.strips[s], outputs_);
+            if (s + 1 < block.count) {
+              for (const View* rows : {&problem_.query, &gradients_.output, &results_.output}) {
+                lookahead_.want_rows(*rows, block.strips[s + 1]);
+              }
+            }
+          }
           visit(block.strips[s], held, tile, bits);
         },
         [&](Index column) { leave(block.strips[0], column); });
@@ -110,6 +117,10 @@ class BackwardWorker {
     scorer_.enter(strip, column);
     keys_.load(tile_rows(problem_.key, strip, column), few_rows);
     values_.load(tile_rows(problem_.value, strip, column), few_rows);
+    lookahead_.want_keys(gradients_.key, strip, column);
+    lookahead_.want_keys(gradients_.value, strip, column);
+    lookahead_.want_keys(problem_.key, strip, column + schedule_.rounds());
+    lookahead_.want_keys(problem_.value, strip, column + schedule_.rounds());
     clear(key_grads_, strip.sequence.keys_in(column), features_);
     clear(value_grads_, strip.sequence.keys_in(column), value_features_);
   }
@@ -129,6 +140,7 @@ class BackwardWorker {
              TileBits& bits) {
     scorer_.score(strip, held.queries, tile, bits, weights_, slopes_);
     if (problem_.top_k && !keep_top_k(held, bits)) return;
+    if (gradients_.bias) lookahead_.want_scores(gradients_.bias, strip, tile.column);
     const bool sparse =
         !kPaired && !bits.full && bits.population() * kSparseRatio < bits.count * kTile;
 
@@ -138,7 +150,7 @@ class BackwardWorker {
                                        score_grads_);
       });
     } else {
-      dot_with_keys(held.output_grads.operand(), values_, bits, 1, score_grads_);
+      dot_with_keys(held.output_grads.operand(), values_, bits, 1, score_grads_, lookahead_);
     }
     if (problem_.dropout_p != 0) {
       differentiate_softmax<true>(held, tile.column * kTile, bits.count);
@@ -148,7 +160,11 @@ class BackwardWorker {
     if (gradients_.bias) add_bias_grads(strip, tile.column);
     if (slopes_.data) differentiate_softcap(bits.count);
 
-    const auto add = sparse ? sparse_weighted_sums : dense_weighted_sums;
+    const auto add = [&](Scalars weights, Matrix rows, Index width, const TileBits& seen,
+                         Matrix sums) {
+      if (sparse) return sparse_weighted_sums(weights, rows, width, seen, sums);
+      weighted_sums<Update::kAdd>(weights, rows, width, seen, sums, lookahead_);
+    };
     const TileBits by_key = bits.transposed(strip.sequence.keys_in(tile.column));
     add(flipped(pairs_.down_columns(weights_, bits.count)), held.stacked_output_grads,
         value_features_, by_key, value_grads_);
@@ -156,11 +172,6 @@ class BackwardWorker {
         by_key, key_grads_);
     add(as_is(pairs_.along_rows(score_grads_, bits.count)), keys_.rows(), features_, bits,
         held.query_grads);
-  }
-
-  static void dense_weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits,
-                                  Matrix result) {
-    weighted_sums<Update::kAdd>(weights, rows, width, bits, result);
   }
 
   // False if the tile has no key left.
@@ -187,10 +198,8 @@ class BackwardWorker {
       const Real largest = held.largest[r], reciprocal = held.reciprocal[r];
       const Real mean_grad = held.mean_grad[r], lse_grad = held.lse_grad[r];
       Real *const weights = weights_[r], *const grads = score_grads_[r];
-      FASTERATTN_UNROLL
-      for (int at = 0; at < kTile; at += kLanes) {
-        const Vec score = load(weights + at);
-        const Vec weight = exp_nonpositive(score - largest) * reciprocal;
+      exponentiate_tile_row(weights, largest, [&](int at, Vec exponential) {
+        const Vec score = load(weights + at), weight = exponential * reciprocal;
         Vec dropped = weight, weight_grad = load(grads + at);
         if constexpr (kDropout) {
           const Vec factor = held.dropout.keeps(r, first_key + at) ? splat(keep_scale) : Vec{};
@@ -203,7 +212,7 @@ class BackwardWorker {
         const Vec excess = weight_grad - (weight == 1 ? weight_grad : splat(mean_grad));
         // For a hidden key, dO . V is undefined.
         store(grads + at, score == -kInfinity ? Vec{} : weight * (excess + lse_grad));
-      }
+      });
     }
   }
 
@@ -220,11 +229,8 @@ class BackwardWorker {
     const View& bias = gradients_.bias;
     const Index copy = strip.sequence.batch % bias.size[0];
     strip.for_each_row([&](int r, Index head, Index row) {
-      Real* to = bias.at<Real>(copy, head, row, column * kTile);
-      if (bias.size[3] > 1) return add_row(score_grads_[r], 1, strip.sequence.keys_in(column), to);
-      Vec sum{};
-      for (int at = 0; at < kTile; at += kLanes) sum += load(score_grads_[r] + at);
-      *to += reduce<Sum>(sum);
+      add_row(score_grads_[r], 1, strip.sequence.keys_in(column),
+              bias.at<Real>(copy, head, row, column * kTile));
     });
   }
 
@@ -239,7 +245,8 @@ class BackwardWorker {
   const int rows_ = schedule_.shape().rows;
 
   Scratch scratch_;
-  Scorer scorer_{problem_, scratch_};
+  Lookahead lookahead_;
+  Scorer scorer_{problem_, scratch_, lookahead_};
   StackedTile keys_{scratch_, features_};
   DottedTile values_{scratch_, value_features_};
   const Matrix outputs_ = take_matrix(scratch_, rows_, value_features_);

@@ -1,4 +1,4 @@
-// One build of the kernels. setup.py compiles this file once for each instruction set and
+// One build of the kernels. build_plan.py compiles this file once for each instruction set and
 // precision, and names the result with FASTERATTN_BUILD, the only symbol that it exports.
 #include "kernel/backward.h"
 #include "kernel/dense.h"

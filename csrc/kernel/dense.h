@@ -43,7 +43,7 @@ class DenseWorker {
                        ? pieces
                        : RunningSoftmax::take(scratch_, shape_.strips, shape_.rows,
                                               problem.value_features())),
-        scorer_(problem, scratch_),
+        scorer_(problem, scratch_, lookahead_),
         values_(scratch_, problem.value_features()),
         weights_(take_matrix(scratch_, shape_.rows, kTile)),
         paired_weights_(scratch_, kTile) {
@@ -68,6 +68,7 @@ class DenseWorker {
           scorer_.enter(first, column);
           values_.load(tile_rows(problem_.value, first, column),
                        block.count == 1 && first.rows() <= kProductRows);
+          look_past(column, block, task);
         },
         [&](int s, const VisibleTile& tile, const TileBits& bits) {
           scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
@@ -80,6 +81,24 @@ class DenseWorker {
   }
 
  private:
+  // Threads take runs of tasks, so the next one is likely to be this worker's.
+  void look_past(Index column, const Block& block, Index task) {
+    const auto want_tile = [&](const Strip& strip, Index wanted) {
+      lookahead_.want_keys(problem_.key, strip, wanted);
+      lookahead_.want_keys(problem_.value, strip, wanted);
+    };
+    if (column + 1 < block.columns.end) want_tile(block.strips[0], column + 1);
+    if (column + 2 == block.columns.end || block.columns.end == 1) {
+      for (int s = 0; s < block.count; ++s) lookahead_.want_rows(results_.output, block.strips[s]);
+    }
+    if (column + 1 == block.columns.end && task + 1 < schedule_.tasks()) {
+      Block next;
+      schedule_.describe(task + 1, next);
+      want_tile(next.strips[0], next.columns.first);
+      for (int s = 0; s < next.count; ++s) lookahead_.want_rows(problem_.query, next.strips[s]);
+    }
+  }
+
   void accumulate(const RunningSoftmax& softmax, const Dropout& dropout, Index first_key,
                   const TileBits& bits) {
     Real rescale[kTile];
@@ -92,7 +111,7 @@ class DenseWorker {
     }
     weighted_sums<Update::kRescale>(as_is(paired_weights_.along_rows(weights_, bits.count)),
                                     values_.rows(), problem_.value_features(), bits, softmax.sums,
-                                    rescale);
+                                    lookahead_, rescale);
   }
 
   const Problem& problem_;
@@ -101,6 +120,7 @@ class DenseWorker {
   const ForwardSchedule& schedule_;
   const BlockShape shape_;
   Scratch scratch_;
+  Lookahead lookahead_;
   const RunningSoftmax softmaxes_;
   Scorer scorer_;
   StackedTile values_;

@@ -77,7 +77,7 @@ FASTERATTN_INLINE void load_row(const char* from, Index stride, Index width, Rea
   }
 }
 
-inline void load_strip(const View& tensor, const Strip& strip, Matrix to) {
+inline void load_strip(const View tensor, const Strip strip, Matrix to) {
   with_operand_type(tensor.dtype, [&](auto element) {
     strip.for_each_row([&](int r, Index head, Index row) {
       load_row<decltype(element)>(query_row(tensor, strip, head, row), tensor.stride[3],
@@ -86,7 +86,7 @@ inline void load_strip(const View& tensor, const Strip& strip, Matrix to) {
   });
 }
 
-inline void load_keys(const KeyRows& keys, Matrix to) {
+inline void load_keys(const KeyRows keys, Matrix to) {
   with_operand_type(keys.dtype, [&](auto element) {
     for (Index j = 0; j < keys.count; ++j) {
       load_row<decltype(element)>(keys.row<char>(j), sizeof(element), keys.width, to[j]);

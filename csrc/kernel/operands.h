@@ -78,14 +78,16 @@ class StackedTile {
 // Writes up to kTile keys, one to a column, as [depth, kTile]. Columns up to the next whole vector
 // repeat the last key.
 template <class T>
-void transpose_keys(const KeyRows& keys, Real* to) {
+void transpose_keys(const KeyRows keys, Real* to) {
   for (Index first = 0; first < keys.count; first += kLanes) {
     for (Index at = 0; at < keys.width; at += kLanes * kPack) {
       Vec square[kLanes];
-      const auto load_square = [&](Index width) {
+      const auto load_square = [&](Index count, Index width) {
+        const char* row = keys.row<char>(first);
         FASTERATTN_UNROLL
         for (int n = 0; n < kLanes; ++n) {
-          const T* from = keys.row<T>(smaller(first + n, keys.count - 1)) + at;
+          if (n > 0 && n < count) row += keys.stride;
+          const T* from = reinterpret_cast<const T*>(row) + at;
           if constexpr (kPaired) {
             load_first(square[n], from, static_cast<int>(width * sizeof(T)));
           } else {
@@ -93,10 +95,10 @@ void transpose_keys(const KeyRows& keys, Real* to) {
           }
         }
       };
-      if (keys.width - at >= kLanes * kPack) {
-        load_square(kLanes * kPack);
+      if (keys.count - first >= kLanes && keys.width - at >= kLanes * kPack) {
+        load_square(kLanes, kLanes * kPack);
       } else {
-        load_square(keys.width - at);
+        load_square(keys.count - first, smaller<Index>(keys.width - at, kLanes * kPack));
       }
       transpose(square);
       FASTERATTN_UNROLL

@@ -76,7 +76,7 @@ void dot_in_place(Matrix rows, const KeyRows keys, const TileBits& bits, Real sc
 
 // result[r][j] = scale * dot(rows[r], key j). Where the bit is clear, the result is undefined.
 inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, Real scale,
-                          Matrix result) {
+                          Matrix result, Lookahead& lookahead) {
   if (tile.in_place()) {
     return with_operand_type(tile.keys().dtype, [&](auto element) {
       dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result);
@@ -90,7 +90,8 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
                             {keys.data + at, keys.stride},
                             {result[group.first] + at, result.stride},
                             depth,
-                            &scale};
+                            &scale,
+                            lookahead.take(depth)};
       const int vectors = static_cast<int>(ceil_div(group.end_key - at, kLanes));
       multiply<Update::kScale>(product, group.rows, smaller(vectors, kProductVectors));
     }
@@ -101,18 +102,19 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
 // weight must be 0.
 template <Update kUpdate>
 void weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits, Matrix result,
-                   const Real* factors = nullptr) {
+                   Lookahead& lookahead, const Real* factors = nullptr) {
   const RowGroups groups(bits);
   for (Index at = 0; at < width; at += kPanel) {
     const int vectors = static_cast<int>(ceil_div(smaller<Index>(width - at, kPanel), kLanes));
     for (const RowGroups::Group& group : groups) {
-      const Index first = group.first_key / kPack;
+      const Index first = group.first_key / kPack, depth = ceil_div(group.end_key, kPack) - first;
       const Product product{
           {weights.at(group.first, first), weights.row_stride, weights.depth_stride},
           {rows[first] + at, rows.stride},
           {result[group.first] + at, result.stride},
-          ceil_div(group.end_key, kPack) - first,
-          factors ? factors + group.first : nullptr};
+          depth,
+          factors ? factors + group.first : nullptr,
+          lookahead.take(depth)};
       multiply<kUpdate>(product, group.rows, vectors);
     }
   }

@@ -4,6 +4,7 @@
 // operand of a 64 x 64 x 64 product is 16 KB, and stays in the first-level cache.
 #pragma once
 
+#include "kernel/lookahead.h"
 #include "kernel/matrix.h"
 
 namespace fasterattn {
@@ -33,6 +34,7 @@ struct Product {
   Matrix right, result;
   Index depth;
   const Real* factors;
+  Lines ahead;
 };
 
 FASTERATTN_INLINE Vec product_step(Vec a, Vec b, Vec sum) {
@@ -50,8 +52,10 @@ void multiply_in_registers(const Product& product) {
   Vec sums[kRows][kVectors] = {};
   const Scalars left = product.left;
   const Matrix right = product.right, result = product.result;
+  Lines ahead = product.ahead;
 #pragma GCC unroll 2
   for (Index step = 0; step < product.depth; ++step) {
+    ahead.fetch_one();
     Vec row[kVectors];
     FASTERATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) row[v] = load(right[step] + v * kLanes);

@@ -30,8 +30,8 @@ class StripRows {
 
 class Scorer {
  public:
-  Scorer(const Problem& problem, Scratch& scratch)
-      : problem_(problem), keys_(scratch, problem.features()) {}
+  Scorer(const Problem& problem, Scratch& scratch, Lookahead& lookahead)
+      : problem_(problem), lookahead_(lookahead), keys_(scratch, problem.features()) {}
 
   // Makes the keys of `column` the ones to score against.
   void enter(const Strip& strip, Index column) {
@@ -42,7 +42,9 @@ class Scorer {
   // given) receives the derivative of the capping.
   void score(const Strip& strip, const StripRows& queries, const VisibleTile& tile,
              const TileBits& bits, Matrix scores, Matrix slopes = {}) {
-    dot_with_keys(queries.operand(), keys_, bits, static_cast<Real>(problem_.scale), scores);
+    if (tile.biased) lookahead_.want_scores(problem_.bias, strip, tile.column);
+    dot_with_keys(queries.operand(), keys_, bits, static_cast<Real>(problem_.scale), scores,
+                  lookahead_);
     if (problem_.softcap != 0) cap(bits.count, scores, slopes);
     if (problem_.alibi_slopes) subtract_distances(strip, tile.column * kTile, scores);
     if (tile.biased) {
@@ -102,6 +104,7 @@ class Scorer {
   }
 
   const Problem& problem_;
+  Lookahead& lookahead_;
   DottedTile keys_;
 };
 

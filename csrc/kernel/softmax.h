@@ -54,6 +54,20 @@ inline RowStatistics exponentiate_row(Real* scores, Index count, Real threshold)
   return {largest, reduce<Sum>(total), threshold};
 }
 
+// Calls `use(at, exp(scores[at...] - largest))` along one row of a tile.
+template <class Use>
+FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real largest, const Use& use) {
+  FASTERATTN_UNROLL
+  for (int at = 0; at < kTile; at += kExpWays * kLanes) {
+    Vec weights[kExpWays];
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kExpWays; ++n) weights[n] = load(scores + at + n * kLanes) - largest;
+    exp_nonpositive(weights);
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kExpWays; ++n) use(at + n * kLanes, weights[n]);
+  }
+}
+
 // A strip's softmax over the tiles so far, and the sums of values under those weights.
 struct RunningSoftmax {
   Real *largest, *total;  // one for each row, padded to whole vectors
@@ -119,12 +133,10 @@ struct RunningSoftmax {
  private:
   static FASTERATTN_INLINE Vec exponentiate(Real* row, Real shift) {
     Vec sum;
-    FASTERATTN_UNROLL
-    for (int at = 0; at < kTile; at += kLanes) {
-      const Vec weight = exp_nonpositive(load(row + at) - shift);
+    exponentiate_tile_row(row, shift, [&](int at, Vec weight) {
       store(row + at, weight);
       sum = at == 0 ? weight : sum + weight;
-    }
+    });
     return sum;
   }
 };

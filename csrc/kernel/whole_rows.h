@@ -33,7 +33,7 @@ class StripScores {
  public:
   StripScores(const RowPass& pass, Scratch& scratch)
       : pass_(pass),
-        scorer_(pass.problem, scratch),
+        scorer_(pass.problem, scratch, lookahead_),
         queries_(scratch, pass.schedule.shape().rows, pass.problem.features()),
         scores_(
             take_matrix(scratch, pass.schedule.shape().rows, round_up(pass.problem.keys(), kTile))),
@@ -46,7 +46,10 @@ class StripScores {
     tiles_ = 0;
     walk_tiles(
         pass_.problem, pass_.visibility, block_,
-        [&](Index column) { scorer_.enter(strip, column); },
+        [&](Index column) {
+          scorer_.enter(strip, column);
+          lookahead_.want_keys(pass_.problem.key, strip, column + 1);
+        },
         [&](int, const VisibleTile& tile, const TileBits& bits) {
           scorer_.score(strip, queries_, tile, bits,
                         {scores_.data + tiles_ * kTile, scores_.stride});
@@ -59,6 +62,7 @@ class StripScores {
 
  private:
   const RowPass& pass_;
+  Lookahead lookahead_;
   Scorer scorer_;
   StripRows queries_;
   const Matrix scores_;

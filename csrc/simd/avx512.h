@@ -22,6 +22,17 @@ FASTERATTN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps
 FASTERATTN_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(kAllLanes, a, b); }
 FASTERATTN_INLINE LaneBits not_below(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ); }
 
+FASTERATTN_INLINE SplitExponent split_exponent(Vec x) {
+  const Vec exponent = x * kLog2e;
+  const Vec rest =
+      _mm512_maskz_reduce_ps(kAllLanes, exponent, _MM_FROUND_TO_NEAREST_INT);  // 0 for -inf
+  return {exponent - rest, rest};
+}
+
+FASTERATTN_INLINE Vec times_power(Vec x, Vec whole) {
+  return _mm512_maskz_scalef_ps(kAllLanes, x, whole);
+}
+
 FASTERATTN_INLINE Vec select(LaneBits bits, Vec if_set, Vec if_clear) {
   return _mm512_mask_blend_ps(static_cast<__mmask16>(bits), if_clear, if_set);
 }

@@ -25,44 +25,60 @@ constexpr PowerSeries kPowerSeries;
 constexpr float kPowerFit[] = {0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f,
                                0.00132647273f};
 
-template <class T, int kCount>
-FASTERATTN_INLINE Vec polynomial(const T (&coefficients)[kCount], Vec x) {
-  Vec sum = splat(coefficients[kCount - 1]);
+// Evaluates kWays polynomials a step at a time. Each is one long chain, and a processor finds too
+// few of them to overlap if they are written one after another.
+template <class T, int kCount, int kWays>
+FASTERATTN_INLINE void polynomial(const T (&coefficients)[kCount], const Vec (&x)[kWays],
+                                  Vec (&sums)[kWays]) {
   FASTERATTN_UNROLL
-  for (int n = kCount - 2; n >= 0; --n) sum = multiply_add(sum, x, splat(coefficients[n]));
-  return sum;
+  for (int way = 0; way < kWays; ++way) sums[way] = splat(coefficients[kCount - 1]);
+  FASTERATTN_UNROLL
+  for (int n = kCount - 2; n >= 0; --n) {
+    FASTERATTN_UNROLL
+    for (int way = 0; way < kWays; ++way)
+      sums[way] = multiply_add(sums[way], x[way], splat(coefficients[n]));
+  }
 }
 
-// e^x = power * 2^rest, with |rest| <= 1/2. `power` is exactly 0 where it would be subnormal.
-struct SplitExponent {
-  Vec power, rest;
-};
+// Vectors to exponentiate together: as many as leave their temporaries in registers.
+constexpr int kExpWays = kProductVectors;
 
-FASTERATTN_INLINE SplitExponent split_exponent(Vec x) {
-  constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
-  constexpr int kExponentBias = std::numeric_limits<Real>::max_exponent - 1;
-  constexpr Real kLog2e = 1.44269504088896340736;
-  // Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
-  constexpr Real kRounder = Real{1.5} * (Integer{1} << kFractionBits) + kExponentBias;
-  x = larger(splat(-kExponentBias / kLog2e), x);
-  const Vec rounded = multiply_add(x, splat(kLog2e), splat(kRounder));
-  return {bit_cast<Vec>(bit_cast<Lanes<std::make_unsigned_t<Integer>>>(rounded) << kFractionBits),
-          multiply_add(x, splat(kLog2e), kRounder - rounded)};
+// In place, for x <= 0 or NaN. Exactly 1 at 0, and exactly 0 at -inf.
+template <int kWays>
+FASTERATTN_INLINE void exp_nonpositive(Vec (&x)[kWays]) {
+  Vec wholes[kWays], rests[kWays];
+  FASTERATTN_UNROLL
+  for (int way = 0; way < kWays; ++way) {
+    const SplitExponent split = split_exponent(x[way]);
+    wholes[way] = split.whole;
+    rests[way] = split.rest;
+  }
+  if constexpr (kSingle) {
+    polynomial(kPowerFit, rests, x);
+  } else {
+    polynomial(kPowerSeries.terms, rests, x);
+  }
+  FASTERATTN_UNROLL
+  for (int way = 0; way < kWays; ++way) x[way] = multiply_add(x[way], rests[way], splat(1));
+  FASTERATTN_UNROLL
+  for (int way = 0; way < kWays; ++way) x[way] = times_power(x[way], wholes[way]);
 }
 
-// For x <= 0 or NaN. Exactly 1 at 0, and exactly 0 at -inf.
 FASTERATTN_INLINE Vec exp_nonpositive(Vec x) {
-  const auto [power, rest] = split_exponent(x);
-  const Vec slope = kSingle ? polynomial(kPowerFit, rest) : polynomial(kPowerSeries.terms, rest);
-  return multiply_add(slope, rest, splat(1)) * power;
+  Vec one[] = {x};
+  exp_nonpositive(one);
+  return one[0];
 }
 
 FASTERATTN_INLINE Real exp_nonpositive(Real x) { return exp_nonpositive(splat(x))[0]; }
 
 // From e^(-2|x|) - 1, which is computed without cancellation near 0.
 FASTERATTN_INLINE Vec tanh(Vec x) {
-  const auto [power, rest] = split_exponent(magnitude(x) * -2);
-  const Vec less_one = multiply_add(polynomial(kPowerSeries.terms, rest) * rest, power, power - 1);
+  const auto [whole, rest] = split_exponent(magnitude(x) * -2);
+  const Vec power = times_power(splat(1), whole);
+  Vec slope[1];
+  polynomial(kPowerSeries.terms, {rest}, slope);
+  const Vec less_one = multiply_add(slope[0] * rest, power, power - 1);
   const Vec negative = less_one / (less_one + 2);
   return x < 0 ? negative : -negative;
 }

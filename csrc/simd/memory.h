@@ -116,17 +116,12 @@ template <class T>
 FASTERATTN_INLINE Vec load_strided(const char* from, Index stride, Index count) {
   if (stride == sizeof(T)) return load(reinterpret_cast<const T*>(from), count);
   using Element = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
+  const auto element = [&](int lane) {
+    return *reinterpret_cast<const Element*>(from + lane * stride);
+  };
+  if (count >= kLanes) return decode<T>(from_lanes<Stored<T>>(element));
   Stored<T> stored{};
-  if (count >= kLanes) {
-    FASTERATTN_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-      stored[lane] = *reinterpret_cast<const Element*>(from + lane * stride);
-    }
-  } else {
-    for (int lane = 0; lane < count; ++lane) {
-      stored[lane] = *reinterpret_cast<const Element*>(from + lane * stride);
-    }
-  }
+  for (int lane = 0; lane < count; ++lane) stored[lane] = element(lane);
   return decode<T>(stored);
 }
 

@@ -24,6 +24,24 @@ FASTERATTN_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
+// For x <= 0 or NaN. Here `whole` is the power itself, and exactly 0 where that would be subnormal.
+template <class V>
+FASTERATTN_INLINE SplitExponent split_exponent(V x) {
+  constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
+  constexpr int kExponentBias = std::numeric_limits<Real>::max_exponent - 1;
+  // Adding this rounds to a whole number, and leaves the biased exponent in the lowest bits.
+  constexpr Real kRounder = Real{1.5} * (Integer{1} << kFractionBits) + kExponentBias;
+  x = larger(splat(-kExponentBias / kLog2e), x);
+  const Vec rounded = multiply_add(x, splat(kLog2e), splat(kRounder));
+  return {bit_cast<Vec>(bit_cast<Lanes<std::make_unsigned_t<Integer>>>(rounded) << kFractionBits),
+          multiply_add(x, splat(kLog2e), kRounder - rounded)};
+}
+
+template <class V>
+FASTERATTN_INLINE V times_power(V x, V whole) {
+  return x * whole;
+}
+
 // The lanes where a >= b, or either is NaN.
 template <class V>
 FASTERATTN_INLINE LaneBits not_below(V a, V b) {

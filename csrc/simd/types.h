@@ -61,6 +61,13 @@ using Integer = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t
 using Integers = Lanes<Integer>;  // also what comparing two Vec gives: -1 or 0
 using LaneBits = std::uint32_t;   // bit n stands for lane n
 
+constexpr Real kLog2e = 1.44269504088896340736;
+
+// e^x = 2^(whole + rest), with |rest| <= 1/2. Only `times_power` knows the form of `whole`.
+struct SplitExponent {
+  Vec whole, rest;
+};
+
 template <class To, class From>
 FASTERATTN_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -1,8 +1,6 @@
 // The vector layer: this build's operations, and those across lanes that are built from them.
 #pragma once
 
-#include "simd/portable.h"
-
 #if defined(FASTERATTN_AVX512)
 #include "simd/avx512.h"
 #elif defined(FASTERATTN_AVX2)
@@ -10,6 +8,8 @@
 #elif defined(FASTERATTN_NEON)
 #include "simd/neon.h"
 #endif
+// Last, so that its templates see the overloads above.
+#include "simd/portable.h"
 
 namespace fasterattn {
 namespace {

@@ -33,7 +33,10 @@ class Kernels(Protocol):
         lse_grad: Tensor | None,
         with_bias_grad: bool,
     ) -> Gradients:
-        """Gradients, those of query, key and value laid out by `empty_like_rows`."""
+        """Gradients, those of query, key and value laid out by `empty_like_rows`.
+
+        That of the bias is never asked for if the bias broadcasts over the keys.
+        """
 
     def weights(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """The weights and the row statistics. There is no dropout, and `value` is unused."""

@@ -56,8 +56,6 @@ class Server:
         self.call(b"b", problem, [output, statistics, *grads[:2]], grads[2:])
 
     def call(self, entry, problem, inputs, results):
-        if problem.query.shape[:3].numel() == 0:
-            return
         inputs = [getattr(problem, name) for name in TENSORS] + inputs
         tensors = [*inputs, *results]
         tensors += [None] * (len(TENSORS) + 8 - len(tensors))

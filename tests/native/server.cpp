@@ -53,10 +53,9 @@ void serve_call(int entry) {
     receive_bytes(view->data = allocations.back().data.get(), bytes);
   }
 
-  const Kernels& kernels = kernels_for(problem);
-  if (entry == 'f') kernels.forward(problem, results);
-  if (entry == 'w') kernels.weights(problem, results);
-  if (entry == 'b') kernels.backward(problem, results, gradients);
+  if (entry == 'f') forward(problem, results);
+  if (entry == 'w') weights(problem, results);
+  if (entry == 'b') backward(problem, results, gradients);
   for (const Allocation& allocation : allocations) {
     if (allocation.is_result) std::fwrite(allocation.data.get(), 1, allocation.bytes, stdout);
   }

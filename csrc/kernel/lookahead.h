@@ -1,0 +1,95 @@
+// Fetches what the next tiles will need while the products run.
+//
+// Copying a tile from main memory is otherwise pure waiting: a quarter of the time for short
+// sequences. The products' inner loop has load slots to spare, so each step prefetches one line.
+#pragma once
+
+#include "simd/vector.h"
+#include "strips.h"
+
+namespace fasterattn {
+namespace {
+
+// Evenly spaced cache lines. Addresses are integers: they may run past a tensor, and are never
+// read.
+struct Lines {
+  std::uintptr_t address;
+  Index stride;
+
+  FASTERATTN_INLINE void fetch_one() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += stride;
+  }
+};
+
+class Lookahead {
+ public:
+  // Queues `rows` runs of `bytes` each, `stride` bytes apart. The oldest wish gives way if need be.
+  void want(const void* first, Index stride, Index rows, Index bytes) {
+    if (rows <= 0 || bytes <= 0) return;
+    const auto address = reinterpret_cast<std::uintptr_t>(first);
+    const Index lines = ceil_div(bytes, kLine);
+    if (end_ - next_ == kCapacity) ++next_;
+    Wish& wish = wishes_[end_++ % kCapacity];
+    if (stride <= bytes) {
+      wish = {address, kLine, ceil_div(stride * (rows - 1) + bytes, kLine), 0, 1, 0};
+    } else if (lines >= kTile / 2) {
+      wish = {address, kLine, lines, stride, rows, 0};
+    } else {
+      wish = {address, stride, rows, kLine, lines, 0};
+    }
+  }
+
+  // A tile's rows of a tensor that is indexed like the keys, if the sequence has that column.
+  void want_keys(const View& tensor, const Strip& strip, Index column) {
+    const Sequence& sequence = strip.sequence;
+    if (column >= sequence.columns()) return;
+    want(tensor.at(sequence.batch, strip.key_head, sequence.key_start + column * kTile),
+         tensor.stride[2], sequence.keys_in(column), tensor.size[3] * tensor.stride[3]);
+  }
+
+  // The strip's rows of a tensor that is indexed like the query.
+  void want_rows(const View& tensor, const Strip& strip) {
+    const Sequence& sequence = strip.sequence;
+    want(tensor.at(sequence.batch, strip.first_head, sequence.query_start + strip.first_row),
+         tensor.stride[2], strip.rows_per_head, tensor.size[3] * tensor.stride[3]);
+  }
+
+  // A tile of a tensor that is indexed like the scores.
+  void want_scores(const View& tensor, const Strip& strip, Index column) {
+    want(tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head, strip.first_row,
+                   column * kTile),
+         tensor.stride[2], strip.rows_per_head, smaller<Index>(tensor.stride[3], kLine) * kTile);
+  }
+
+  // The next `count` lines to fetch; with nothing queued, one that is in the cache already.
+  Lines take(Index count) {
+    if (next_ == end_) return {reinterpret_cast<std::uintptr_t>(this), 0};
+    Wish& wish = wishes_[next_ % kCapacity];
+    const Lines lines{wish.address + wish.done * wish.stride, wish.stride};
+    if ((wish.done += count) >= wish.length) {
+      wish.done = 0;
+      wish.address += wish.run_stride;
+      if (--wish.runs == 0) ++next_;
+    }
+    return lines;
+  }
+
+ private:
+  static constexpr Index kLine = 64;
+  static constexpr unsigned kCapacity = 32;
+
+  // `runs` runs of `length` lines, along whichever axis makes them long.
+  struct Wish {
+    std::uintptr_t address;
+    Index stride, length;
+    Index run_stride, runs;
+    Index done;
+  };
+
+  Wish wishes_[kCapacity];
+  unsigned next_ = 0, end_ = 0;
+};
+
+}  // namespace
+}  // namespace fasterattn
