@@ -70,4 +70,4 @@ def visible_keys(name: str, mask: Tensor | SparseMask | None) -> Tensor | Sparse
             f"{name} has negative entries, so it looks additive, but here 0 hides a key and "
             "anything else attends; pass an additive mask as bias to fasterattn.attention"
         )
-    return stored.bool().expand(mask.shape)
+    return mask.bool() if stored is mask else stored.bool().expand(mask.shape)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
+from fasterattn import _checks as checks
 from fasterattn._adapting import attend
+from fasterattn._attention import attention
 from fasterattn.huggingface import _packed
 from fasterattn.huggingface._architectures import eager_attention_reads, takes_fused_masks
 
@@ -58,15 +60,21 @@ def attention_forward(
             _refuse_if_it_matters(module, name, argument)
     if sinks is None:
         sinks = s_aux
+    query_sinks = None
+    if sinks is not None and sinks.dim() > 1:  # [B, H, L, 1]: one for each query, not each head
+        sinks, query_sinks = None, sinks
+    training = getattr(module, "training", True)
     selection = getattr(module, TOP_K_ATTRIBUTE, None)
     options: dict[str, Any] = {
         "top_k": None if selection is None else selection.top_k,
         "scale": scaling,
         "softcap": softcap,
-        "sinks": None if sinks is None else sinks.flatten(),
-        "dropout_p": dropout,
+        "sinks": sinks,
+        "dropout_p": dropout if training else 0.0,  # some models pass it in eval too
     }
-    need_weights = _wants_weights(module) if output_attentions is None else output_attentions
+    need_weights = output_attentions
+    if need_weights is None:
+        need_weights = _wants_weights(module, training)
 
     mask, bias = attention_mask, position_bias
     if mask is not None and mask.dtype is not torch.bool:
@@ -80,7 +88,8 @@ def attention_forward(
         packing = _packed.describe(
             query, key, cu_seq_lens_q, cu_seq_lens_k, _is_causal(module, is_causal), sliding_window
         )
-        if bias is None and not need_weights and _packed.covers(packing, mask):
+        fused = bias is None and query_sinks is None and not need_weights
+        if fused and _packed.covers(packing, mask):
             output = _packed.attention(
                 query, key, value, packing,
                 max_seqlen_q=max_length_q, max_seqlen_k=max_length_k, **options,
@@ -92,11 +101,31 @@ def attention_forward(
     elif attention_mask is None and query.shape[2] > 1:
         causal = _is_causal(module, is_causal)
 
-    output, weights = attend(
-        query, key, value, need_weights,
-        mask=mask, bias=bias, causal=causal, query_offset=0, **options,
-    )  # fmt: skip
+    options.update(mask=mask, bias=bias, causal=causal, query_offset=0)
+    if query_sinks is None:
+        output, weights = attend(query, key, value, need_weights, **options)
+    else:
+        output, weights = _with_query_sinks(query, key, value, query_sinks, need_weights, options)
     return output.transpose(1, 2).contiguous(), weights
+
+
+def _with_query_sinks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor,
+    need_weights: bool,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """A sink leaves the keys `sigmoid(lse - sink)` of the weight, so it can be applied after."""
+    checks.check_broadcasts("sinks", sinks.shape, (*query.shape[:3], 1))
+    output, lse = attention(query, key, value, return_lse=True, **options)
+    share = torch.sigmoid(lse[..., None] - sinks)
+    if not need_weights:
+        return (output * share).to(output.dtype), None
+    output, weights = attend(query, key, value, True, **options)
+    assert weights is not None
+    return (output * share).to(output.dtype), (weights * share).to(weights.dtype)
 
 
 def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
@@ -105,10 +134,10 @@ def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
     return bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
 
 
-def _wants_weights(module: torch.nn.Module) -> bool:
+def _wants_weights(module: torch.nn.Module, training: bool) -> bool:
     """Some models keep `output_attentions` from their layers and collect the weights by hooks."""
     # A checkpointed layer runs again after the collection has ended, and must take the same route.
-    if getattr(module, "training", False):
+    if training:
         return getattr(getattr(module, "config", None), "output_attentions", False)
     if torch.compiler.is_compiling() and not _active_collector.compiling:
         return False

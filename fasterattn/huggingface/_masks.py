@@ -15,10 +15,13 @@ def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | N
 
     Plain padding comes as a view with stride 0 along the queries, and plain causality as None.
     """
-    if takes_fused_masks(type(config)):
+    # A composite model may make the mask for its parts.
+    parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
+    if all(takes_fused_masks(type(each)) for each in (config, *parts)):
         if options.get("mask_function") is bidirectional_mask_function and "q_length" in options:
-            row = sdpa_mask(*arguments, config=config, **options | {"q_length": 1})
-            return None if row is None else row.expand(-1, -1, options["q_length"], -1)
+            queries, options["q_length"] = options["q_length"], 1
+            row = sdpa_mask(*arguments, config=config, **options)
+            return None if row is None else row.expand(-1, -1, queries, -1)
         return sdpa_mask(*arguments, config=config, **options)
     if has_own_attention(type(config)) and not torch.compiler.is_compiling():
         warnings.warn(

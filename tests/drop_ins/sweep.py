@@ -25,6 +25,7 @@ from fasterattn import backends
 from fasterattn._verify import deviation
 
 MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
+MATCHES_SDPA = "matches SDPA, not eager"
 REFUSED, UNBUILT, WRONG, CRASHED = "refused", "does not build small", "WRONG", "CRASHED"
 # The rule's factor of 2 is for one operation. Through a whole random network, two equally good
 # roundings drift further apart; a misread mask is still a thousand times past this.
@@ -35,13 +36,21 @@ _FACTOR = 8
 def check(model_type):
     """The outcome for one architecture, and what it rests on."""
     fasterattn.huggingface.register()
+    outcome, detail = _check_against("eager", model_type)
+    # For a few, transformers' own two implementations disagree. SDPA is the one that users get.
+    if outcome == WRONG and _check_against("sdpa", model_type)[0] == MATCHES:
+        return MATCHES_SDPA, detail
+    return outcome, detail
+
+
+def _check_against(attention, model_type):
     try:
-        recipe, eager, expected = _baseline(model_type)
+        recipe, own, expected = _baseline(model_type, attention)
     except Exception as error:
         return UNBUILT, _brief(error)
 
     def converted():
-        return fasterattn.convert(copy.deepcopy(eager))
+        return fasterattn.convert(copy.deepcopy(own))
 
     outcome, detail = _judge(
         lambda: tiny_models.build(model_type, "fasterattn", **recipe), expected
@@ -75,38 +84,38 @@ def _cases(model):
     return cases
 
 
-def _baseline(model_type):
-    """A recipe that works, its eager model, and each case with its float32 and float64 results."""
+def _baseline(model_type, attention):
+    """A recipe that works, its model, and each case with its float32 and float64 results."""
     failures = []
     for recipe in tiny_models.attempts():
         try:
-            eager = tiny_models.build(model_type, "eager", **recipe)
-            cases = _cases(eager)
-            if not _run(next(iter(cases.values())), eager).isfinite().all():
-                raise ValueError("eager attention gives NaN")
-            layer_types = getattr(eager.config.get_text_config(), "layer_types", None) or []
-            if recipe["layers"] == 2 and set(layer_types) == {"linear_attention"}:
-                continue
+            own = tiny_models.build(model_type, attention, **recipe)
+            cases = _cases(own)
+            if not _run(next(iter(cases.values())), own).isfinite().all():
+                raise ValueError("its own attention gives NaN")
+            layer_types = getattr(own.config.get_text_config(), "layer_types", None) or []
+            if "mamba" not in model_type and set(layer_types) in ({"linear_attention"}, {"conv"}):
+                raise ValueError("no layer has attention")
             break
         except Exception as error:
             failures.append(error)
     else:
         raise failures[0]
-    wide, expected = copy.deepcopy(eager).double(), {}
+    wide, expected = copy.deepcopy(own).double(), {}
     for name, case in cases.items():
         with contextlib.suppress(Exception):  # transformers itself cannot run this case
-            plain = _run(case, eager)
-            expected[name] = case, plain, _exact(case, wide, eager, plain)
-    return recipe, eager, expected
+            plain = _run(case, own)
+            expected[name] = case, plain, _exact(case, wide, own, plain)
+    return recipe, own, expected
 
 
-def _exact(case, wide, eager, plain):
+def _exact(case, wide, own, plain):
     """The float64 result; or, where there is none, one that shows the size of rounding errors."""
     with contextlib.suppress(Exception):
         exact = _run(case, wide)
         if (exact - plain).abs().max() < 1e-3 * plain.abs().max():  # or it took other decisions
             return exact
-    nudged = copy.deepcopy(eager)
+    nudged = copy.deepcopy(own)
     for parameter in nudged.parameters():
         parameter.mul_(1 + torch.finfo(torch.float32).eps * torch.randn_like(parameter).sign())
     return _run(case, nudged)
@@ -168,7 +177,7 @@ def main():
                 with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
                     done[model_type], detail = check(model_type)
                 print(json.dumps([model_type, done[model_type], detail]), file=log)
-                print(f"{model_type:32}{done[model_type]:22}{detail}", file=sys.stderr)
+                print(f"{model_type:32}{done[model_type]:25}{detail}", file=sys.stderr)
             by_outcome[done[model_type]].append(model_type)
     print(f"transformers {transformers.__version__}")
     for outcome, model_types in sorted(by_outcome.items()):

@@ -2,12 +2,15 @@ import copy
 import pickle
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 from drop_ins import sweep, tiny_models
 from drop_ins.agreement import assert_agrees, called
+from transformers import AttentionInterface
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
+from transformers.models.inkling2 import modeling_inkling2
 
 import fasterattn
 
@@ -83,6 +86,27 @@ def test_several_new_tokens_after_a_cache(model_type):
         return model(ids[:, 8:], cache=model(ids[:, :8], use_cache=True).past_key_values).logits
 
     assert_matches_eager(build(model_type), continued)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_a_sink_for_each_query(need_weights, kernel_calls):
+    def run(function):
+        def outputs(query, key, value, sinks):
+            output, weights = function(
+                layer, query, key, value, None,
+                scaling=0.5, sinks=sinks, output_attentions=need_weights,
+            )  # fmt: skip
+            return output, weights if need_weights else None
+
+        return outputs
+
+    fasterattn.huggingface.register()
+    layer = types.SimpleNamespace(num_key_value_groups=2, is_causal=False, training=False)
+    shapes = (2, 4, 7, 8), (2, 2, 9, 8), (2, 2, 9, 8), (2, 4, 7, 1)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    ours, theirs = AttentionInterface()["fasterattn"], modeling_inkling2.eager_attention_forward
+    assert_agrees(run(ours), run(theirs), *inputs)
+    assert kernel_calls
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

@@ -2,12 +2,13 @@
 
 import inspect
 
+import numpy
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 VOCABULARY, LENGTH, PADDING = 120, 12, 3
-_MOST_PARAMETERS = 30_000_000
+_MOST_PARAMETERS, _LARGEST_IMAGE = 30_000_000, 512
 
 # Architectures spell their sizes in many ways. A config gets those of these that it knows.
 _SIZES = {
@@ -30,6 +31,11 @@ _SIZES = {
         (0, "pad_token_id"),
         (2, "bos_token_id decoder_start_token_id"),
         (5, "sliding_window"),
+        (4, "mamba_n_heads mamba_num_heads n_mamba_heads mamba_d_state ssm_state_size state_size"),
+        (4, "mamba_chunk_size linear_num_key_heads linear_num_value_heads linear_num_heads"),
+        (16, "mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim"),
+        (64, "mamba_d_ssm"),
+        (1, "n_groups mamba_n_groups n_shared_experts"),
     )
     for name in names.split()
 }
@@ -37,6 +43,11 @@ _DEPTHS = (
     "num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth",
     "encoder_layers", "decoder_layers", "num_decoder_layers", "num_encoder_layers",
 )  # fmt: skip
+_SOMETIMES_UNSET = (
+    "vocab_size", "pad_token_id", "head_dim", "moe_intermediate_size",
+    "num_experts", "n_routed_experts", "n_shared_experts", "num_experts_per_tok",
+)  # fmt: skip
+_FEATURES = ("num_mel_bins", "feature_projection_input_dim", "input_dim")
 _HEADS = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -52,6 +63,12 @@ def attempts():
         yield {"layers": layers}
         yield {"layers": layers, "num_key_value_heads": 4}
         yield {"layers": layers, "keep": ("head_dim", "qk_rope_head_dim", "v_head_dim")}
+    yield {name: _SIZES[name] for name in _SOMETIMES_UNSET} | {"num_key_value_heads": 4}
+    yield {"hidden_size": 512, "head_dim": 128, "pad_token_id": 0}  # for fixed rotary sections
+    yield {"attn_layer_indices": [1], "attn_layer_offset": 1, "attn_layer_period": 2}
+    yield {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
+    yield {"num_kv_shared_layers": 0, "hidden_size": 256, "head_dim": 64, "pad_token_id": 0}
+    yield {"keep": tuple(_SIZES), "layers": None}
 
 
 def build(model_type, attention, layers=2, keep=(), **settings):
@@ -63,6 +80,8 @@ def build(model_type, attention, layers=2, keep=(), **settings):
 
     def construct():
         config = _shrunk(transformers.CONFIG_MAPPING[model_type](), sizes, settings)
+        if name in _HEADS[2].values() and getattr(config, "is_decoder", None) is False:
+            config.is_decoder = True
         return model_class._from_config(
             config, attn_implementation=attention, experts_implementation="eager"
         )
@@ -88,6 +107,8 @@ def _shrunk(default, sizes, forced):
         for name, size in sizes.items()
         if name in known and (type(known[name]) is int or name in forced)
     }
+    if (image := known.get("image_size")) and numpy.max(image) > _LARGEST_IMAGE:
+        changes["image_size"] = 256 if isinstance(image, int) else [256] * len(image)
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None:
             changes[name] = _shrunk(part, sizes, forced).to_dict()
@@ -114,20 +135,33 @@ def other_inputs(model):
     generator, config = torch.Generator().manual_seed(0), model.config
     accepted = inspect.signature(model.forward).parameters
     if "pixel_values" in accepted and (
-        "input_ids" not in accepted or hasattr(model, "logit_scale")
+        "input_ids" not in accepted
+        or hasattr(model, "logit_scale")
+        or accepted["pixel_values"].default is not None
     ):
         size = getattr(getattr(config, "vision_config", config), "image_size", 64)
         size = (size, size) if isinstance(size, int) else size
         images = {"pixel_values": torch.randn(1, 3, *size, generator=generator)}
         return images | (text_inputs(model, "right") if "input_ids" in accepted else {})
     if model.main_input_name == "input_values":
-        mask = (torch.arange(4000) < torch.tensor([[4000], [3000]])).long()
-        return {"input_values": torch.randn(2, 4000, generator=generator), "attention_mask": mask}
-    if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
-        shape = 1, config.num_mel_bins, 2 * config.max_source_positions
-        features = torch.randn(shape, generator=generator)
-        return {"input_features": features, "decoder_input_ids": torch.tensor([[2, 7, 9]])}
-    return None
+        sound = {"input_values": torch.randn(2, 4000, generator=generator)}
+    elif model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
+        shape = 2, getattr(config, "num_mel_bins", 80), 2 * config.max_source_positions
+        return {"input_features": torch.randn(shape, generator=generator)} | _prompt(accepted)
+    elif model.main_input_name == "input_features":
+        encoder = getattr(config, "encoder_config", config)
+        width = next((getattr(encoder, name) for name in _FEATURES if hasattr(encoder, name)), 80)
+        sound = {"input_features": torch.randn(2, 64, width, generator=generator)}
+    else:
+        return None
+    length = sound[model.main_input_name].shape[1]
+    mask = torch.arange(length) < torch.tensor([[length], [length * 3 // 4]])
+    return sound | {"attention_mask": mask.long()} | _prompt(accepted)
+
+
+def _prompt(accepted):
+    ids = torch.tensor([[2, 7, 9], [2, 5, 4]])
+    return {"decoder_input_ids": ids} if "decoder_input_ids" in accepted else {}
 
 
 def prediction(model, inputs):
