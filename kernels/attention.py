@@ -13,7 +13,7 @@ from fasterattn._problem import (
 )
 from fasterattn.kernels import bias_grad, selection
 from fasterattn.kernels.arguments import broadcast_view, view
-from fasterattn.kernels.backward import TERMS, Upstream, key_grad, query_grad
+from fasterattn.kernels.backward import Upstream, key_grad, new_pairs, query_grad
 from fasterattn.kernels.forward import attend
 from fasterattn.kernels.plan import make_plan
 from fasterattn.kernels.softmax import TOTAL
@@ -66,8 +66,9 @@ def backward(
     parts, by_column = selection.regions(plan), plan.tiles(by_column=True)
     if lse_grad is not None:
         plan = plan.with_fields(lse_grad=lse_grad.contiguous())
-    terms = statistics.new_empty(*output.shape[:3], TERMS)
-    upstream = Upstream(view(output), view(output_grad), view(terms, TERMS))
+    upstream = Upstream(
+        view(output), view(output_grad), new_pairs(statistics), new_pairs(statistics)
+    )
     # Where several launches add to one element, they do so in float32.
     split_rows = parts[0].rows < plan.region.rows
     if split_rows:
@@ -89,6 +90,6 @@ def backward(
 
     if bias is not None:
         if bias_sums is None:
-            bias_sums = bias_grad.row_sums(problem, statistics, terms)
+            bias_sums = bias_grad.row_sums(problem, statistics, upstream.centres.pointer)
         bias = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
     return Gradients(query, key.to(query.dtype), value.to(query.dtype), bias)

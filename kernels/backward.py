@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fasterattn.kernels import softmax
-from fasterattn.kernels.arguments import Call, Region, Spec, View, open_region
+from fasterattn.kernels.arguments import Call, Region, Spec, View, open_region, view
 from fasterattn.kernels.blocks import Keys, Rows, keys_at, own_keys, own_rows, rows_at
 from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.memory import line_pointers, load_tile, matrix_number, store_tile
@@ -18,86 +19,74 @@ from fasterattn.kernels.scores import Tile, add_product, pair_products, per_row,
 from fasterattn.kernels.softmax import Normaliser
 from fasterattn.kernels.walk import key_walk, row_walk, step_at
 
-# A row's terms are its normaliser and these two, side by side so that one load fetches them.
-CENTRE, LSE_GRAD, TERMS = tl.constexpr(2), tl.constexpr(3), 4
+# With fewer lanes a tile has fewer elements than threads, and each thread fetches its own copy.
+_PAIR_LANES = tl.constexpr(4)
 
 
 class Upstream(NamedTuple):
     output: View
     output_grad: View
-    terms: View  # float32 [B, H, L, TERMS], which `query_grad` writes for the other kernels
+    # Two numbers for each row, which `query_grad` leaves for the other kernels. They are apart so
+    # that a tile need not hold both pairs in registers at once.
+    normalisers: View
+    centres: View
     end: None = None
 
 
-class RowSide(NamedTuple):
-    """All that a tile's gradients need from its rows."""
+class Centre(NamedTuple):
+    """What the softmax's derivative takes from each weight's gradient, and adds to it."""
 
-    query: tl.tensor
-    output_grad: tl.tensor
-    normaliser: Normaliser
-    centre: tl.tensor  # the weighted mean of the weights' gradients
+    mean: tl.tensor  # the weighted mean of those gradients
     lse_grad: tl.tensor
 
 
-class TileGrads(NamedTuple):
-    weights: tl.tensor  # after dropout, but not yet scaled for it
-    scores: tl.tensor  # the gradient of the scores, and so of the bias
-    products: tl.tensor  # the gradient of the scaled dot products
+def new_pairs(statistics: Tensor) -> View:
+    """float32 [B, H, L, 2], to be read as tiles."""
+    batch, heads, _, queries = statistics.shape
+    # Padded so that the outer strides are multiples of 16 at any length: one compilation.
+    pairs = statistics.new_empty(batch, heads, queries + -queries % 8, 2)[:, :, :queries]
+    return view(pairs, _PAIR_LANES.value)._replace(line_stride=tl.constexpr(2))
 
 
 @triton.jit
-def tile_grads(
-    call: Call, region: Region, tile: Tile, side: RowSide, pair: tl.tuple, spec: Spec
-) -> TileGrads:
-    """`pair` is the tile's keys and values."""
-    scores, cap_slope = score(call, region, tile, side.query, pair[0], spec)
-    weights = softmax.weights_of(call, scores, side.normaliser, spec)
-    weights_grad = pair_products(side.output_grad, pair[1], spec)
-    used = weights
+def load_pair(pairs: View, rows: Rows, spec: Spec) -> tuple[tl.tensor, tl.tensor]:
+    evens, odds = tl.split(tl.reshape(load_tile(pairs, rows), [spec.rows, 2, 2]))
+    return tl.split(evens)[0], tl.split(odds)[0]
+
+
+@triton.jit
+def _store_pair(pairs: View, rows: Rows, pair: tl.tuple) -> None:
+    pointers = line_pointers(pairs, rows.batch, rows.heads, rows.index)
+    tl.store(pointers, pair[0], rows.valid)
+    tl.store(pointers + 1, pair[1], rows.valid)
+
+
+@triton.jit
+def scores_grad(
+    call: Call, tile: Tile, weights: tl.tensor, used_grad: tl.tensor, centre: Centre, spec: Spec
+) -> tl.tensor:
+    """`used_grad` is the gradient of the weights after dropout."""
     if call.dropout is not None:
-        kept = survives(call, tile, spec)
-        weights_grad = tl.where(kept, weights_grad * call.dropout.keep_scale, 0.0)
-        used = tl.where(kept, weights, 0.0)
-    weights_grad -= per_row(side.centre, spec)
+        used_grad = tl.where(survives(call, tile, spec), used_grad * call.dropout.keep_scale, 0.0)
+    centred = used_grad - per_row(centre.mean, spec)
     if call.lse_grad is not None:
-        weights_grad += per_row(side.lse_grad, spec)
-    scores_grad = weights * weights_grad
-    return TileGrads(used, scores_grad, scores_grad * cap_slope)
+        centred += per_row(centre.lse_grad, spec)
+    return weights * centred
 
 
 @triton.jit
-def load_row_side(call: Call, upstream: Upstream, rows: Rows, spec: Spec) -> RowSide:
-    """For the kernels that run after `query_grad`."""
-    evens, odds = tl.split(tl.reshape(load_tile(upstream.terms, rows), [spec.rows, 2, 2]))
-    peak, centre = tl.split(evens)
-    reciprocal, lse_grad = tl.split(odds)
-    query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
-    return RowSide(query, output_grad, Normaliser(peak, reciprocal), centre, lse_grad)
-
-
-@triton.jit
-def _make_row_side(
-    call: Call, region: Region, upstream: Upstream, rows: Rows, spec: Spec
-) -> RowSide:
-    normaliser, empty = softmax.restore(call, region, rows, spec)
-    output_grad = load_tile(upstream.output_grad, rows)
-    # The diagonal of a product, so that it rounds as the weights' gradients do. They then cancel
-    # exactly in a row that has all its weight on one key.
-    products = pair_products(output_grad, load_tile(upstream.output, rows), spec)
-    lanes = tl.arange(0, spec.rows)
-    centre = tl.sum(tl.where(lanes[:, None] == lanes[None, :], products, 0.0), 1)
-    lse_grad = tl.zeros_like(centre)
+def _find_centre(
+    call: Call, region: Region, rows: Rows, products: tl.tensor, empty: tl.tensor
+) -> Centre:
+    """`products` pairs the rows' output gradients with their outputs."""
+    # The mean is a diagonal of a product, so that it rounds as the weights' gradients do. They
+    # then cancel exactly in a row that has all its weight on one key.
+    mean = tl.sum(tl.where(rows.steps[:, None] == rows.steps[None, :], products, 0.0), 1)
+    lse_grad = tl.zeros_like(mean)
     if call.lse_grad is not None:
         pointers = call.lse_grad + matrix_number(region, rows) * region.queries + rows.index
         lse_grad = tl.load(pointers, rows.valid, other=0.0)
-    centre, lse_grad = tl.where(empty, 0.0, centre), tl.where(empty, 0.0, lse_grad)
-
-    terms = line_pointers(upstream.terms, rows.batch, rows.heads, rows.index)
-    tl.store(terms, normaliser.peak, rows.valid)
-    tl.store(terms + 1, normaliser.reciprocal, rows.valid)
-    tl.store(terms + CENTRE, centre, rows.valid)
-    tl.store(terms + LSE_GRAD, lse_grad, rows.valid)
-    return RowSide(load_tile(call.query, rows), output_grad, normaliser, centre, lse_grad)
+    return Centre(tl.where(empty, 0.0, mean), tl.where(empty, 0.0, lse_grad))
 
 
 @triton.jit
@@ -108,17 +97,25 @@ def query_grad(
     area, rows = own_rows(call, region, spec)
     if rows.last < rows.first:
         return
-    side = _make_row_side(call, region, upstream, rows, spec)
+    query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
+    normaliser, empty = softmax.restore(call, region, rows, spec)
+    products = pair_products(output_grad, load_tile(upstream.output, rows), spec)
+    centre = _find_centre(call, region, rows, products, empty)
+    _store_pair(upstream.normalisers, rows, normaliser)
+    _store_pair(upstream.centres, rows, centre)
     total = tl.zeros([spec.rows, call.query.lanes], tl.float32)
 
     walk = key_walk(call, region, area, rows, spec)
     key_head = rows.head // region.group
     for step in range(walk.first, walk.stop):
         start, kind = step_at(call, walk, step, spec)
-        keys = keys_at(area, key_head, start, spec)
-        key, value = load_tile(call.key, keys), load_tile(call.value, keys)
-        grads = tile_grads(call, region, Tile(area, rows, keys, kind), side, (key, value), spec)
-        total = add_product(total, grads.products, key, spec)
+        tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
+        key, value = load_tile(call.key, tile.keys), load_tile(call.value, tile.keys)
+        scores, cap_slope = score(call, region, tile, query, key, spec)
+        weights = softmax.weights_of(call, scores, normaliser, spec)
+        used_grad = pair_products(output_grad, value, spec)
+        grad = scores_grad(call, tile, weights, used_grad, centre, spec)
+        total = add_product(total, grad * cap_slope, key, spec)
     store_tile(result, rows, total * call.scale, False)
 
 
@@ -152,10 +149,7 @@ def key_grad(
             for _ in tl.range(turns, disable_licm=True):  # hoisting would spill registers
                 start, kind = step_at(call, walk, step, spec)
                 tile = Tile(area, rows_at(area, region, head, start, spec), keys, kind)
-                side = load_row_side(call, upstream, tile.rows, spec)
-                grads = tile_grads(call, region, tile, side, pair, spec)
-                value_total = add_product(totals[1], grads.weights, side.output_grad, spec)
-                totals = add_product(totals[0], grads.products, side.query, spec), value_total
+                totals = _add_rows(call, region, upstream, tile, pair, totals, spec)
                 step += 1
                 if not spec.has_tiles:
                     head += tl.where(step == walk.stop, 1, 0)
@@ -167,3 +161,30 @@ def key_grad(
     keep_scale = 1.0 if call.dropout is None else call.dropout.keep_scale
     store_tile(key_result, keys, totals[0] * call.scale, add)
     store_tile(value_result, keys, totals[1] * keep_scale, add)
+
+
+@triton.jit
+def _add_rows(
+    call: Call,
+    region: Region,
+    upstream: Upstream,
+    tile: Tile,
+    pair: tl.tuple,
+    totals: tl.tuple,
+    spec: Spec,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds one tile to the gradients of `pair`, the keys and values."""
+    query, output_grad = (
+        load_tile(call.query, tile.rows),
+        load_tile(upstream.output_grad, tile.rows),
+    )
+    scores, cap_slope = score(call, region, tile, query, pair[0], spec)
+    normaliser = Normaliser(*load_pair(upstream.normalisers, tile.rows, spec))
+    weights = softmax.weights_of(call, scores, normaliser, spec)
+    used_grad = pair_products(output_grad, pair[1], spec)
+    centre = Centre(*load_pair(upstream.centres, tile.rows, spec))
+    grad = scores_grad(call, tile, weights, used_grad, centre, spec)
+    if call.dropout is not None:
+        weights = tl.where(survives(call, tile, spec), weights, 0.0)
+    value_total = add_product(totals[1], weights, output_grad, spec)
+    return add_product(totals[0], grad * cap_slope, query, spec), value_total

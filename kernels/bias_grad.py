@@ -13,12 +13,12 @@ from torch import Tensor
 
 from fasterattn._problem import Problem
 from fasterattn.kernels.arguments import Call, Region, View, broadcast_view, ceil_div, open_region
-from fasterattn.kernels.backward import CENTRE, LSE_GRAD, Upstream, load_row_side, tile_grads
+from fasterattn.kernels.backward import Centre, Upstream, load_pair, scores_grad
 from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
-from fasterattn.kernels.scores import Tile
-from fasterattn.kernels.softmax import LARGEST, TOTAL
+from fasterattn.kernels.scores import Tile, pair_products, score
+from fasterattn.kernels.softmax import LARGEST, TOTAL, Normaliser, weights_of
 from fasterattn.kernels.walk import key_walk_within, step_at
 
 
@@ -30,16 +30,16 @@ class Summed(NamedTuple):
     rows: Any
 
 
-def row_sums(problem: Problem, statistics: Tensor, terms: Tensor) -> Tensor:
+def row_sums(problem: Problem, statistics: Tensor, centres: Tensor) -> Tensor:
     """[B, H, L, 1]: the gradient of a bias that is the same for every key. It needs no kernel.
 
     Such a bias moves the lse with it, and moves the weights only against the sink.
     """
     largest, total = statistics[:, :, LARGEST.value], statistics[:, :, TOTAL.value]
-    centre, sums = terms[..., CENTRE.value], terms[..., LSE_GRAD.value]
+    mean, sums = centres.unbind(3)
     if problem.sinks is not None:
         share = (problem.sinks[:, None] - largest).exp() / total
-        sums = sums + share * (centre - sums)
+        sums = sums + share * (mean - sums)
     return sums.masked_fill(total == 0, 0).masked_fill(total.isnan(), torch.nan)[..., None]
 
 
@@ -98,16 +98,21 @@ def _bias_grad(
         matrix, start = member // row_blocks, (row_block + member % row_blocks) * spec.rows
         area = whole_area(region, batch + matrix // heads)
         rows = rows_at(area, region, head + matrix % heads, start, spec)
-        side = load_row_side(call, upstream, rows, spec)
+        query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
+        normaliser = Normaliser(*load_pair(upstream.normalisers, rows, spec))
+        centre = Centre(*load_pair(upstream.centres, rows, spec))
         walk = key_walk_within(call, region, area, rows, bounds, spec)
         for step in tl.range(walk.first, walk.stop, num_stages=1):
             step_key, kind = step_at(call, walk, step, spec)
             # A listed tile may be wider than this program's.
             if step_key == first_key:
                 keys = keys_at(area, rows.head // region.group, first_key, spec)
-                pair = load_tile(call.key, keys), load_tile(call.value, keys)
-                grads = tile_grads(call, region, Tile(area, rows, keys, kind), side, pair, spec)
-                total += tl.where(rows.valid[:, None], grads.scores, 0.0)
+                tile = Tile(area, rows, keys, kind)
+                scores, _ = score(call, region, tile, query, load_tile(call.key, keys), spec)
+                weights = weights_of(call, scores, normaliser, spec)
+                used_grad = pair_products(output_grad, load_tile(call.value, keys), spec)
+                grad = scores_grad(call, tile, weights, used_grad, centre, spec)
+                total += tl.where(rows.valid[:, None], grad, 0.0)
 
     lines = row_block * spec.rows + tl.arange(0, 1 if summed.rows else spec.rows)
     columns = first_key + tl.arange(0, spec.keys)

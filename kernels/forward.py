@@ -61,7 +61,7 @@ def _attend(
     if partials is not None:
         walk = own_share(walk)
     key_head = rows.head // region.group
-    for step in tl.range(walk.first, walk.stop, disable_licm=True):  # hoisting would spill
+    for step in range(walk.first, walk.stop):
         start, kind = step_at(call, walk, step, spec)
         tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
         scores, _ = score(call, region, tile, query, load_tile(call.key, tile.keys), spec)

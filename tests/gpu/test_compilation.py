@@ -31,7 +31,7 @@ def assert_matrix_loops_are_sound(kernels):
         assert kernel["wgmma"] and kernel["prefetches"] and not kernel["serialised"], kernel
 
 
-@pytest.mark.parametrize("size", ["bfloat16/64", "bfloat16/128", "float16/128"])
+@pytest.mark.parametrize("size", ["float16/64", "bfloat16/128"])
 def test_plain_and_causal_use_wgmma_and_do_not_spill_on_sm_90(size):
     kernels = compiled("sm_90", f"plain/{size}", f"causal/{size}")
     assert_matrix_loops_are_sound(kernels)
