@@ -1,10 +1,13 @@
 """The tolerance rule, applied to a drop-in and the code that it replaces."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 
 from fasterattn._verify import deviation
+from fasterattn.backends import cpu
 
 
 def assert_agrees(ours, theirs, *arguments, **keywords):
@@ -25,6 +28,15 @@ def assert_agrees(ours, theirs, *arguments, **keywords):
 
 def called(kernel_calls):
     return [name for name, _ in kernel_calls]
+
+
+@contextlib.contextmanager
+def watching_kernels():
+    """For scripts, which have no fixtures: yields a function that says whether a kernel has run."""
+    entries = [name for name in vars(cpu) if name.startswith(("forward", "weights"))]
+    spies = {name: mock.Mock(wraps=getattr(cpu, name)) for name in entries}
+    with mock.patch.multiple(cpu, **spies):
+        yield lambda: any(spy.called for spy in spies.values())
 
 
 def _results(function, arguments, keywords, wide):

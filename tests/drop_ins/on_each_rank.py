@@ -9,15 +9,13 @@ import functools
 import json
 import sys
 import traceback
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from drop_ins.agreement import assert_agrees
+from drop_ins.agreement import assert_agrees, watching_kernels
 
 import fasterattn
-from fasterattn import backends
 from fasterattn._verify import deviation
 from fasterattn.distributed import sequence_parallel_attention
 
@@ -153,13 +151,13 @@ def main(rank, ranks, store_file):
     dist.init_process_group(
         "gloo", f"file://{store_file}", datetime.timedelta(seconds=60), int(ranks), int(rank)
     )
-    failures, cpu = dict.fromkeys(CHECKS), backends.kernels("cpu")
+    failures = dict.fromkeys(CHECKS)
     for name, check in CHECKS.items():
         torch.manual_seed(0)
         try:
-            with mock.patch.object(cpu, "forward", wraps=cpu.forward) as forward:
+            with watching_kernels() as kernel_ran:
                 check()
-            assert forward.called, "our kernel did not run"
+            assert kernel_ran(), "our kernel did not run"
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     dist.barrier()

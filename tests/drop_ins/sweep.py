@@ -19,9 +19,9 @@ from unittest import mock
 import torch
 import transformers
 from drop_ins import tiny_models
+from drop_ins.agreement import watching_kernels
 
 import fasterattn
-from fasterattn import backends
 from fasterattn._verify import deviation
 
 MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
@@ -122,12 +122,7 @@ def _exact(case, wide, own, plain):
 
 
 def _judge(make_model, expected):
-    cpu = backends.kernels("cpu")
-    with (
-        mock.patch.object(cpu, "forward", wraps=cpu.forward) as forward,
-        mock.patch.object(cpu, "weights", wraps=cpu.weights) as weights,
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with watching_kernels() as kernel_ran, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             model = make_model()
@@ -140,7 +135,7 @@ def _judge(make_model, expected):
                 return REFUSED if "fasterattn cannot" in str(error) else CRASHED, _brief(error)
             if not found.passes:
                 return WRONG, str(found)
-    if forward.called or weights.called:
+    if kernel_ran():
         return MATCHES, ", ".join(expected)
     warned = any("fasterattn" in str(warning.message) for warning in caught)
     return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(expected)
