@@ -1,18 +1,15 @@
-// The only file that knows of Python. It reads tensors through their Python methods, so the
-// extension links no part of torch and one binary serves every torch release.
+// The Python module: turns a Python Problem into the C++ one, and runs it without the GIL.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <stdexcept>
 
 #include "dispatch.h"
 #include "parallel.h"
+#include "python_tensors.h"
 #include "scratch.h"
-
-namespace py = pybind11;
 
 namespace fasterattn {
 namespace {
@@ -21,66 +18,19 @@ namespace {
 #define FASTERATTN_FIELDS(X)                                                                  \
   X(query)                                                                                    \
   X(key)                                                                                      \
-  X(value) X(mask) X(bias) X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset)  \
-      X(top_k) X(scale) X(softcap) X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) \
-          X(tile_patterns) X(query_starts) X(key_starts) X(max_queries) X(max_keys)
+  X(value)                                                                                    \
+  X(mask)                                                                                     \
+  X(bias) X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset) X(top_k) X(scale) \
+      X(softcap) X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)  \
+          X(query_starts) X(key_starts) X(max_queries) X(max_keys)
 
 enum class Field {
 #define FASTERATTN_ENUMERATE(name) name,
   FASTERATTN_FIELDS(FASTERATTN_ENUMERATE)
 };
 
-struct KnownDtype {
-  const char* name;
-  Dtype dtype;
-  PyObject* object = nullptr;
-};
-
-// Looked up once, at import, and kept for the life of the process.
-KnownDtype known_dtypes[] = {{"float32", Dtype::kFloat32}, {"bfloat16", Dtype::kBFloat16},
-                             {"float16", Dtype::kFloat16}, {"float64", Dtype::kFloat64},
-                             {"bool", Dtype::kBool},       {"int32", Dtype::kInt32},
-                             {"int64", Dtype::kInt64}};
-PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name, *is_neg_name;
-PyTypeObject *tensor_type, *parameter_type;
-
-py::object owned(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-const KnownDtype& dtype_of(py::handle tensor) {
-  const py::object dtype = owned(PyObject_GetAttr(tensor.ptr(), dtype_name));
-  for (const KnownDtype& known : known_dtypes) {
-    if (known.object == dtype.ptr()) return known;
-  }
-  throw py::type_error("no kernel reads " + std::string(py::str(dtype)));
-}
-
-View view_of(py::handle tensor) {
-  View view;
-  if (tensor.is_none()) return view;
-  const KnownDtype& known = dtype_of(tensor);
-  const py::tuple shape = owned(PyObject_GetAttr(tensor.ptr(), shape_name));
-  const py::tuple strides = owned(PyObject_CallMethodNoArgs(tensor.ptr(), stride_name));
-  const py::object address = owned(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_name));
-  if (shape.size() > 4) throw py::value_error("the kernels take tensors of rank 4 or less");
-  view.data = static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
-  view.dtype = known.dtype;
-  bool empty = false;
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    view.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
-    const Index stride = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis));
-    view.stride[axis] = view.size[axis] == 1 ? 0 : stride * bytes_of(known.dtype);
-    empty |= view.size[axis] == 0;
-  }
-  if (empty) {
-    view.data = nullptr;
-    for (Index& stride : view.stride) stride = 0;
-  } else if (!view.data) {
-    throw py::value_error("a tensor has elements but no memory; was its storage freed?");
-  }
-  return view;
+double default_scale(const Problem& problem) {
+  return 1 / std::sqrt(std::max<double>(problem.features(), 1));
 }
 
 Problem problem_of(const py::tuple& fields, int threads) {
@@ -111,7 +61,7 @@ Problem problem_of(const py::tuple& fields, int threads) {
   problem.query_offset = number(Field::query_offset, Index{0});
   const Index top_k = number(Field::top_k, kUnbounded);
   problem.top_k = top_k < problem.keys() ? top_k : 0;
-  problem.scale = number(Field::scale, 1 / std::sqrt(std::max<double>(problem.features(), 1)));
+  problem.scale = number(Field::scale, default_scale(problem));
   problem.softcap = number(Field::softcap, 0.0);
   if (const View seed = view_of(field(Field::seed))) {
     problem.seed = *seed.at<std::uint64_t>(0);
@@ -124,25 +74,42 @@ Problem problem_of(const py::tuple& fields, int threads) {
   return problem;
 }
 
-// Whether each tensor among `arguments` is just what its memory holds.
-bool are_plain(const py::tuple& arguments) {
-  for (const py::handle argument : arguments) {
-    PyTypeObject* type = Py_TYPE(argument.ptr());
-    if (type != tensor_type && type != parameter_type) {
-      if (!argument.is_none() && PyType_IsSubtype(type, tensor_type)) return false;
-      continue;
-    }
-    if (owned(PyObject_CallMethodNoArgs(argument.ptr(), is_neg_name)).ptr() == Py_True)
+// The whole of an attention call that has no option but a scale, for rank-4 CPU operands that need
+// no broadcasting and no gradient. It reads each attribute once, which halves the time of a small
+// call. For anything else it returns None, and Python checks the arguments and words the errors.
+py::object forward_if_simple(py::handle query, py::handle key, py::handle value, py::handle scale,
+                             bool grad_enabled, int threads) {
+  const auto read = [&](py::handle tensor, View& view) {
+    if (!is_ordinary_tensor(tensor) || !is_true(tensor, is_cpu_name) ||
+        (grad_enabled && is_true(tensor, requires_grad_name)))
       return false;
-    // Batched gradients have no storage; meta and zero tensors have it at address 0.
-    PyObject* address = PyObject_CallMethodNoArgs(argument.ptr(), data_ptr_name);
-    if (!address && PyErr_ExceptionMatches(PyExc_RuntimeError)) {
-      PyErr_Clear();
-      return false;
-    }
-    if (!PyLong_AsVoidPtr(owned(address).ptr())) return false;
+    std::size_t rank;
+    view = view_of(tensor, &rank);
+    return view && rank == 4 && view.stride[3] == bytes_of(view.dtype);
+  };
+  Problem problem;
+  const View &q = problem.query, &k = problem.key, &v = problem.value;
+  try {
+    if (!read(query, problem.query) || !read(key, problem.key) || !read(value, problem.value))
+      return py::none();
+  } catch (const std::exception&) {
+    return py::none();  // sparse, nested, quantised, without memory, ...
   }
-  return true;
+  const bool matching = is_floating(q.dtype) && k.dtype == q.dtype && v.dtype == q.dtype &&
+                        std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
+                        q.size[1] % k.size[1] == 0 && k.size[3] == q.size[3];
+  if (!matching || !(scale.is_none() || PyFloat_CheckExact(scale.ptr()))) return py::none();
+  problem.scale = scale.is_none() ? default_scale(problem) : PyFloat_AS_DOUBLE(scale.ptr());
+  problem.threads = threads;
+
+  const py::object output = owned(PyObject_CallOneArg(empty_like, query.ptr()));
+  const Results results{view_of(output), {}};
+  if (!std::isfinite(problem.scale) || results.output.stride[3] != q.stride[3]) return py::none();
+  {
+    py::gil_scoped_release unlocked;
+    forward(problem, results);
+  }
+  return output;
 }
 
 template <void (*kEntry)(Problem, const Results&)>
@@ -171,24 +138,13 @@ double run_saturate(py::handle like, int threads, Index steps) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  const py::module_ torch = py::module_::import("torch");
-  for (KnownDtype& known : known_dtypes) {
-    known.object = py::object(torch.attr(known.name)).release().ptr();
-  }
-  data_ptr_name = PyUnicode_InternFromString("data_ptr");
-  is_neg_name = PyUnicode_InternFromString("is_neg");
-  tensor_type = reinterpret_cast<PyTypeObject*>(py::object(torch.attr("Tensor")).release().ptr());
-  parameter_type = reinterpret_cast<PyTypeObject*>(
-      py::object(torch.attr("nn").attr("Parameter")).release().ptr());
-  dtype_name = PyUnicode_InternFromString("dtype");
-  shape_name = PyUnicode_InternFromString("shape");
-  stride_name = PyUnicode_InternFromString("stride");
-
+  look_up_torch();
 #define FASTERATTN_NAME(name) #name,
   module.attr("FIELDS") = std::vector<std::string>{FASTERATTN_FIELDS(FASTERATTN_NAME)};
   module.attr("OPENMP") = built_with_openmp();
   module.attr("COMPILER") = __VERSION__;
   module.def("forward", run_forward<forward>);
+  module.def("forward_if_simple", forward_if_simple);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
   module.def("are_plain", are_plain);

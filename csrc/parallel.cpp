@@ -53,7 +53,8 @@ class KernelFloatingPoint {
 bool take_tasks(TaskQueue& queue, Index& first, Index& end) {
   constexpr Index kRunsPerThread = 8;  // small enough runs even if the first tasks are the dearest
   const Index left = queue.count - queue.next.load(std::memory_order_relaxed);
-  const Index run = std::max<Index>(left / (kRunsPerThread * queue.threads), 1);
+  const Index run =
+      std::max<Index>(queue.threads == 1 ? left : left / (kRunsPerThread * queue.threads), 1);
   first = queue.next.fetch_add(run, std::memory_order_relaxed);
   end = std::min(first + run, queue.count);
   return first < end && !queue.failed.load(std::memory_order_relaxed);

@@ -18,6 +18,10 @@ constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit)
 
 enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
 
+constexpr bool is_floating(Dtype dtype) {
+  return dtype >= Dtype::kBFloat16 && dtype <= Dtype::kFloat64;
+}
+
 constexpr Index bytes_of(Dtype dtype) {
   constexpr Index kBytes[] = {1, 2, 2, 4, 8, 4, 8};
   return kBytes[static_cast<int>(dtype)];

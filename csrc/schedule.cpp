@@ -13,14 +13,20 @@ constexpr Index kTasksPerThread = 8;
 constexpr Index kLeastPieceColumns = 8;
 constexpr Index kMostPieces = 64;
 // Multiply-adds that take about as long as starting and joining threads.
-constexpr double kLeastParallelWork = 1 << 18;
+constexpr double kLeastParallelWork = 1 << 20;
 
 // Scratch need be no larger than the problem.
 BlockShape shrink_to_fit(const Problem& problem, BlockShape shape) {
-  const Sequence whole{0, 0, problem.queries(), 0, problem.keys(), 0};
-  const Index strips = Strips(problem, whole, shape.rows).count();
-  return {static_cast<int>(std::clamp<Index>(strips, 1, shape.strips)),
+  const Index strips = Strips(problem, problem.queries(), shape.rows).count();
+  return {static_cast<int>(std::min<Index>(strips, shape.strips)),
           static_cast<int>(std::min<Index>(shape.rows, problem.queries() * problem.group()))};
+}
+
+BlockShape shrink_to_share(const Problem& problem, BlockShape shape) {
+  if (problem.threads == 1) return shape;
+  const Index rows = problem.query.size[0] * problem.heads() * problem.queries();
+  const Index affordable = rows / (shape.rows * kTasksPerThread * problem.threads);
+  return {static_cast<int>(std::clamp<Index>(affordable, 1, shape.strips)), shape.rows};
 }
 
 }  // namespace
@@ -35,55 +41,51 @@ int useful_threads(const Problem& problem) {
 }
 
 ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape largest, bool may_split_keys)
-    : problem_(problem), shape_(shrink_to_fit(problem, largest)), strip_rows_(largest.rows) {
+    : problem_(problem),
+      shape_(shrink_to_fit(problem, shrink_to_share(problem, largest))),
+      strip_rows_(largest.rows),
+      common_cut_(cut(problem.queries())) {
   const Index sequences = sequence_count(problem);
-  const Index rows = problem.query.size[0] * problem.heads() * problem.queries();
-  if (problem.threads > 1) {
-    const Index affordable = rows / (strip_rows_ * kTasksPerThread * problem.threads);
-    shape_.strips = static_cast<int>(std::clamp<Index>(affordable, 1, shape_.strips));
-  }
   if (problem.query_starts) {
-    first_tasks_ = scratch_.take<Index>(sequences + 1);
+    first_tasks_ = scratch_.take<Index>(sequences);
     for (Index n = 0; n < sequences; ++n) {
       first_tasks_[n] = tasks_;
-      tasks_ += problem.key_heads() * blocks_in(sequence_at(problem, n));
+      tasks_ += problem.key_heads() * cut(sequence_at(problem, n).queries).blocks;
     }
-    first_tasks_[sequences] = tasks_;
     return;
   }
-  const Sequence sequence = sequence_at(problem, 0);
-  if (may_split_keys && sequence.queries * problem.group() <= strip_rows_) {
-    piece_columns_ = std::max(kLeastPieceColumns, ceil_div(sequence.columns(), kMostPieces));
-    pieces_ = std::max<Index>(ceil_div(sequence.columns(), piece_columns_), 1);
+  if (may_split_keys && common_cut_.strips.count() == 1) {
+    const Index columns = ceil_div(problem.keys(), kTile);
+    piece_columns_ = std::max(kLeastPieceColumns, ceil_div(columns, kMostPieces));
+    if (columns > piece_columns_) pieces_ = ceil_div(columns, piece_columns_);
   }
-  tasks_ = sequences * problem.key_heads() * blocks_in(sequence) * pieces_;
+  tasks_ = sequences * problem.key_heads() * common_cut_.blocks * pieces_;
 }
 
-Index ForwardSchedule::blocks_in(const Sequence& sequence) const {
-  return ceil_div(Strips(problem_, sequence, strip_rows_).count(), shape_.strips);
+ForwardSchedule::Cut ForwardSchedule::cut(Index queries) const {
+  const Strips strips(problem_, queries, strip_rows_);
+  return {strips, ceil_div(strips.count(), shape_.strips)};
 }
 
 void ForwardSchedule::describe(Index task, Block& block) const {
-  const Index sequences = sequence_count(problem_);
-  Index n;
+  Index packed = 0;
   if (first_tasks_) {
-    n = std::upper_bound(first_tasks_, first_tasks_ + sequences, task) - first_tasks_ - 1;
-    task -= first_tasks_[n];
-  } else {
-    n = task / (tasks_ / sequences);
-    task %= tasks_ / sequences;
+    const Index* end = first_tasks_ + sequence_count(problem_);
+    packed = std::upper_bound<const Index*>(first_tasks_, end, task) - first_tasks_ - 1;
+    task -= first_tasks_[packed];
   }
-  const Sequence sequence = sequence_at(problem_, n);
-  const Index first_column = task % pieces_ * piece_columns_;
-  block.columns = {first_column, std::min(first_column + piece_columns_, sequence.columns()), 1};
-  task /= pieces_;
-
-  const Strips strips(problem_, sequence, strip_rows_);
-  const Index blocks = ceil_div(strips.count(), shape_.strips);
+  const auto [strips, blocks] =
+      first_tasks_ ? cut(sequence_at(problem_, packed).queries) : common_cut_;
+  const Index first_column = pop_digit(task, pieces_) * piece_columns_;
   // Last rows first: under a causal mask they are the most work, and the run ends on small tasks.
-  const Index first = (blocks - 1 - task % blocks) * shape_.strips;
-  block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first));
-  for (int s = 0; s < block.count; ++s) block.strips[s] = strips.at(task / blocks, first + s);
+  const Index first_strip = (blocks - 1 - pop_digit(task, blocks)) * shape_.strips;
+  const Index key_head = pop_digit(task, problem_.key_heads());
+  const Sequence sequence = sequence_at(problem_, packed + task);
+
+  block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first_strip));
+  for (int s = 0; s < block.count; ++s)
+    block.strips[s] = strips.at(sequence, key_head, first_strip + s);
+  block.columns = {first_column, std::min(first_column + piece_columns_, sequence.columns()), 1};
   block.columns.first =
       std::max(block.columns.first, window_columns(problem_, block.strips[0]).first);
   block.columns.end =

@@ -25,14 +25,20 @@ class ForwardSchedule {
   void describe(Index task, Block& block) const;
 
  private:
-  Index blocks_in(const Sequence& sequence) const;
+  // How a sequence's queries are cut up for each key head.
+  struct Cut {
+    Strips strips;
+    Index blocks;
+  };
+  Cut cut(Index queries) const;
 
   const Problem& problem_;
   BlockShape shape_;
   int strip_rows_;
+  Cut common_cut_;  // of every sequence, unless they are packed
   Index tasks_ = 0, pieces_ = 1, piece_columns_ = kUnbounded;
   Scratch scratch_;
-  Index* first_tasks_ = nullptr;  // [sequences + 1], for a packed batch
+  Index* first_tasks_ = nullptr;  // of each sequence, for a packed batch
 };
 
 // A tile adds to the gradients of its queries and of its keys, so two threads must share neither.
@@ -53,13 +59,13 @@ class BackwardSchedule {
     Block block;
     for (Index n = unit / head_units_; n < sequence_count(problem_); n += sequence_units_) {
       const Sequence sequence = sequence_at(problem_, order_ ? order_[n] : n);
-      const Strips strips(problem_, sequence, kTile);
+      const Strips strips(problem_, sequence.queries, kTile);
       block.columns = {(part + round) % parts_, sequence.columns(), parts_};
       for (Index head = unit % head_units_; head < problem_.key_heads(); head += head_units_) {
         for (Index index = part; index < strips.count();) {
           for (block.count = 0; block.count < shape_.strips && index < strips.count();
                index += parts_) {
-            block.strips[block.count++] = strips.at(head, index);
+            block.strips[block.count++] = strips.at(sequence, head, index);
           }
           visit(block);
         }

@@ -21,7 +21,9 @@ class Scratch {
  private:
   void* take_bytes(Index count, std::size_t size);
 
-  void* newest_ = nullptr;  // each allocation starts with a pointer to the one before
+  void* newest_ = nullptr;  // each chunk starts with a pointer to the one before
+  char* spare_ = nullptr;
+  std::size_t spare_bytes_ = 0;
 };
 
 // For tests: fill fresh scratch with NaN, so that reading it before writing it shows.

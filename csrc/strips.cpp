@@ -29,23 +29,23 @@ Columns window_columns(const Problem& problem, const Strip& strip) {
   return {first_key / kTile, ceil_div(end_key, kTile), 1};
 }
 
-Strips::Strips(const Problem& problem, const Sequence& sequence, int most_rows)
-    : sequence_(sequence), group_(problem.group()), most_rows_(most_rows) {
-  heads_each_ = std::clamp<Index>(most_rows / std::max<Index>(sequence.queries, 1), 1, group_);
+Strips::Strips(const Problem& problem, Index queries, int most_rows)
+    : group_(problem.group()), most_rows_(most_rows) {
+  heads_each_ = std::clamp<Index>(most_rows / std::max<Index>(queries, 1), 1, group_);
   head_chunks_ = ceil_div(group_, heads_each_);
-  count_ = head_chunks_ * ceil_div(sequence.queries, most_rows);
+  count_ = head_chunks_ * ceil_div(queries, most_rows);
 }
 
-Strip Strips::at(Index key_head, Index index) const {
+Strip Strips::at(const Sequence& sequence, Index key_head, Index index) const {
   // Heads run fastest: neighbouring strips then see the same tiles under a causal mask or window.
-  const Index head = index % head_chunks_ * heads_each_;
-  const Index row = index / head_chunks_ * most_rows_;
-  return {sequence_,
+  const Index head = pop_digit(index, head_chunks_) * heads_each_;
+  const Index row = index * most_rows_;
+  return {sequence,
           key_head,
           key_head * group_ + head,
           row,
           static_cast<int>(std::min(heads_each_, group_ - head)),
-          static_cast<int>(std::min(most_rows_, sequence_.queries - row))};
+          static_cast<int>(std::min(most_rows_, sequence.queries - row))};
 }
 
 }  // namespace fasterattn

@@ -11,6 +11,15 @@ constexpr Index kFewRows = 4;
 // Strips that share one packed copy of each key tile, at most; the packing then costs under 1%.
 constexpr int kMostStrips = 8;
 
+// Removes the last digit, in base `base`, from a task's or strip's number. Most bases are 1, and a
+// dozen 64-bit divisions would take as long as a small task.
+inline Index pop_digit(Index& number, Index base) {
+  if (base == 1) return 0;
+  const Index digit = number % base;
+  number /= base;
+  return digit;
+}
+
 // One batch entry, or one sequence of a packed batch. Rows and columns count from its starts.
 struct Sequence {
   Index batch;
@@ -53,13 +62,12 @@ struct Strip {
 class Strips {
  public:
   // `most_rows` divides kTile.
-  Strips(const Problem& problem, const Sequence& sequence, int most_rows);
+  Strips(const Problem& problem, Index queries, int most_rows);
 
   Index count() const { return count_; }
-  Strip at(Index key_head, Index index) const;
+  Strip at(const Sequence& sequence, Index key_head, Index index) const;
 
  private:
-  Sequence sequence_;
   Index group_, most_rows_, heads_each_, head_chunks_, count_;
 };
 

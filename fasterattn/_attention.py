@@ -12,7 +12,7 @@ from fasterattn._normalise import describe, with_sequences
 from fasterattn._problem import Problem
 from fasterattn._row_selection import select_rows
 from fasterattn._sparse_mask import SparseMask
-from fasterattn.backends import reference
+from fasterattn.backends import cpu, reference
 
 Window = tuple[int | None, int | None]
 
@@ -69,6 +69,15 @@ def attention(  # type: ignore[misc]
     Returns:
         The output `[..., H, L, Ev]`, zero for a query that sees no key; or `(output, lse)`.
     """
+    if (
+        mask is bias is window is top_k is softcap is alibi_slopes is sinks is None
+        and causal is return_lse is False
+        and (query_offset is None or (type(query_offset) is int and query_offset == 0))
+        and (type(dropout_p) is float and dropout_p == 0)
+        and (backend is None or backend == "cpu")
+        and (simple := cpu.forward_if_simple(query, key, value, scale)) is not None
+    ):
+        return simple
     problem = describe(
         query, key, value, mask, bias, causal, window, query_offset,
         top_k, scale, softcap, alibi_slopes, sinks, dropout_p,

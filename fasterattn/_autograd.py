@@ -22,6 +22,8 @@ def attention(backend: str, problem: Problem, with_lse: bool) -> tuple[Tensor, T
 
 
 def weights(backend: str, problem: Problem) -> Tensor:
+    if not _needs_grad(problem) and is_plain(problem):
+        return backends.kernels(backend).weights(problem)[0]
     return _call_weights(backend, *problem)[0]
 
 

@@ -51,7 +51,7 @@ def _slice_by_slice(
     slices = {name: tensor.unbind(axis) for name, tensor in fields.items()}
     results = []
     for index in range(batch[axis]):
-        part = {name: parts[index % len(parts)] for name, parts in slices.items()}
+        part: dict[str, Any] = {name: parts[index % len(parts)] for name, parts in slices.items()}
         if problem.seed is not None:
             part["seed"] = torch.randint(2**62, (), device=problem.query.device)
         results.append(over_batch_axes(run, problem._replace(**part)))

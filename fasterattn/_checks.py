@@ -26,16 +26,6 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
         raise ValueError(f"{name} is on {tensor.device}, expected the query's device, {device}")
 
 
-def are_ordinary_on_cpu(query: Any, key: Any, value: Any) -> bool:
-    """If so, `check_tensor` would pass all three. This takes half as long, and tiny calls notice."""
-    return (
-        type(query) is type(key) is type(value) is Tensor
-        and query.is_cpu and key.is_cpu and value.is_cpu
-        and query.layout is key.layout is value.layout is torch.strided
-        and not (query.is_nested or key.is_nested or value.is_nested)
-    )  # fmt: skip
-
-
 def check_floating(name: str, tensor: Tensor, advice: str = "") -> None:
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(

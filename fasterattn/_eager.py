@@ -25,7 +25,7 @@ def is_differentiated_by_transform() -> bool:
     )
 
 
-def is_plain(arguments: tuple[object, ...]) -> bool:
+def is_unobserved() -> bool:
     return not (
         is_compiling()
         or _len_torch_dispatch_stack()
@@ -33,4 +33,8 @@ def is_plain(arguments: tuple[object, ...]) -> bool:
         or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-    ) and extension.are_plain(arguments)
+    )
+
+
+def is_plain(arguments: tuple[object, ...]) -> bool:
+    return is_unobserved() and extension.are_plain(arguments)

@@ -99,10 +99,10 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if not checks.are_ordinary_on_cpu(query, key, value):
-        checks.check_tensor("query", query)
-        checks.check_tensor("key", key, query.device)
-        checks.check_tensor("value", value, query.device)
+    checks.check_tensor("query", query)
+    device = query.device
+    checks.check_tensor("key", key, device)
+    checks.check_tensor("value", value, device)
     if torch._C._is_any_autocast_enabled():
         query, key, value = autocast(query), autocast(key), autocast(value)
     dtype = query.dtype

@@ -95,4 +95,16 @@ def kernel_calls(monkeypatch):
 
     for name in ("forward", "backward", "weights"):
         spy_on(name)
+
+    def spy_on_simple(query, key, value, scale, function=cpu.forward_if_simple):
+        if (output := function(query, key, value, scale)) is not None:
+            calls.append(
+                (
+                    "forward",
+                    _verify._describe({"query": query, "key": key, "value": value, "scale": scale}),
+                )
+            )
+        return output
+
+    monkeypatch.setattr(cpu, "forward_if_simple", spy_on_simple)
     return calls

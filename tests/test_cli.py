@@ -26,6 +26,7 @@ def faulty_kernel(monkeypatch):
         return output.mul_(1.0001), statistics
 
     monkeypatch.setattr(cpu, "forward", slightly_wrong)
+    monkeypatch.setattr(cpu, "forward_if_simple", lambda *_: None)
 
 
 def test_info(capsys):

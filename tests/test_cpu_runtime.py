@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from inputs import offsets, operands
+from inputs import DTYPES, offsets, operands
 from processes import output_of, run_python
 
 from fasterattn import _verify, attention, attention_weights
@@ -227,3 +227,23 @@ def test_the_environment_forces_an_instruction_set():
 def test_a_missing_or_stale_extension_says_how_to_mend_it(stand_in):
     code = f"import sys, types; sys.modules['fasterattn._C'] = {stand_in}; import fasterattn"
     assert "pip install --force-reinstall" in run_python(code).stderr.splitlines()[-1]
+
+
+QUERY_LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "sliced": lambda x: torch.cat([x, x], 3)[..., : x.shape[3]],
+    "expanded": lambda x: x[:1, :1].expand_as(x),
+    "overlapping": lambda x: x.as_strided(x.shape, (1, 1, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("layout", QUERY_LAYOUTS)
+@pytest.mark.parametrize("scale", [None, -0.5, 2])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_call_with_no_options_equals_the_general_route(layout, scale, dtype):
+    query, key, value = operands(5, 9, batch=2, heads=4, key_heads=2, dtype=dtype)
+    inputs = QUERY_LAYOUTS[layout](query), key, value
+    general, _ = attention(*inputs, scale=scale, return_lse=True)
+    simple = attention(*inputs, scale=scale)
+    torch.testing.assert_close(simple, general, rtol=0, atol=0, check_stride=True)

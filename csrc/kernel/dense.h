@@ -83,6 +83,7 @@ class DenseWorker {
  private:
   // Threads take runs of tasks, so the next one is likely to be this worker's.
   void look_past(Index column, const Block& block, Index task) {
+    if (!far_) return;
     const auto want_tile = [&](const Strip& strip, Index wanted) {
       lookahead_.want_keys(problem_.key, strip, wanted);
       lookahead_.want_keys(problem_.value, strip, wanted);
@@ -119,6 +120,12 @@ class DenseWorker {
   const Visibility& visibility_;
   const ForwardSchedule& schedule_;
   const BlockShape shape_;
+  // Whether the operands may be beyond the second-level cache, and so worth fetching ahead.
+  const bool far_ =
+      problem_.query.size[0] *
+          (problem_.heads() * problem_.queries() + problem_.key_heads() * problem_.keys()) *
+          problem_.features() * Index{sizeof(Real)} >
+      kBlockBytes;
   Scratch scratch_;
   Lookahead lookahead_;
   const RunningSoftmax softmaxes_;

@@ -75,6 +75,16 @@ class Lookahead {
     return lines;
   }
 
+  // For a loop that is too short to fetch a line in each step.
+  void fetch(Index count) {
+    constexpr Index kRun = 8;
+    for (; count > 0 && next_ != end_; count -= kRun) {
+      Lines lines = take(kRun);
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kRun; ++n) lines.fetch_one();
+    }
+  }
+
  private:
   static constexpr Index kLine = 64;
   static constexpr unsigned kCapacity = 32;

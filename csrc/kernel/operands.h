@@ -9,6 +9,8 @@
 namespace fasterattn {
 namespace {
 
+constexpr int kPanel = kProductVectors * kLanes;  // columns of one register tile
+
 // Holds a matrix of up to kTile rows once it has been paired.
 class Pairs {
  public:
@@ -75,8 +77,13 @@ class StackedTile {
   Pairs pairs_;
 };
 
-// Writes up to kTile keys, one to a column, as [depth, kTile]. Columns up to the next whole vector
-// repeat the last key.
+// Transposed keys lie panel by panel, [kTile / kPanel, depth, kPanel], so that a register tile
+// reads consecutive memory. This is the matrix that starts at the `key`-th.
+inline Matrix from_key(Real* transposed, Index width, Index key) {
+  return {transposed + key / kPanel * (padded(width) / kPack * kPanel) + key % kPanel, kPanel};
+}
+
+// Columns up to the next whole vector repeat the last key.
 template <class T>
 void transpose_keys(const KeyRows keys, Real* to) {
   for (Index first = 0; first < keys.count; first += kLanes) {
@@ -102,7 +109,8 @@ void transpose_keys(const KeyRows keys, Real* to) {
       }
       transpose(square);
       FASTERATTN_UNROLL
-      for (int n = 0; n < kLanes; ++n) store(to + (at / kPack + n) * kTile + first, square[n]);
+      for (int n = 0; n < kLanes; ++n)
+        store(from_key(to, keys.width, first)[at / kPack + n], square[n]);
     }
   }
 }
@@ -124,14 +132,14 @@ class DottedTile {
   bool in_place() const { return in_place_; }
 
   // Made on first use: sparse gradients never ask for it.
-  Matrix transposed() {
+  Real* transposed() {
     if (!ready_) {
       with_operand_type(keys_.dtype, [&](auto element) {
         transpose_keys<decltype(element)>(keys_, transposed_);
       });
     }
     ready_ = true;
-    return {transposed_, kTile};
+    return transposed_;
   }
 
  private:

@@ -9,8 +9,6 @@
 namespace fasterattn {
 namespace {
 
-constexpr int kPanel = kProductVectors * kLanes;  // columns of one register tile
-
 // Cuts a tile's rows into register tiles, and notes which keys each of those sees.
 struct RowGroups {
   struct Group {
@@ -60,13 +58,16 @@ FASTERATTN_INLINE Vec dot_each(const Left& left, const Right& right, Index width
 }
 
 template <class T>
-void dot_in_place(Matrix rows, const KeyRows keys, const TileBits& bits, Real scale,
-                  Matrix result) {
+void dot_in_place(Matrix rows, const KeyRows keys, const TileBits& bits, Real scale, Matrix result,
+                  Lookahead& lookahead) {
+  // This is bound by memory, so it asks for the next keys and values as fast as it uses its own.
+  const Index lines_each = static_cast<int>(2 * kLanes * keys.width * sizeof(T) / 64) / bits.count;
   for (Index first = 0; first < keys.count; first += kLanes) {
     const T* each[kLanes];
     for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
     for (int r = 0; r < bits.count; ++r) {
       if (!(bits.rows[r] >> first & keys_before(kLanes))) continue;
+      lookahead.fetch(lines_each);
       const Vec dots =
           dot_each([&](int) { return rows[r]; }, [&](int n) { return each[n]; }, keys.width);
       store(result[r] + first, dots * scale);
@@ -79,21 +80,24 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
                           Matrix result, Lookahead& lookahead) {
   if (tile.in_place()) {
     return with_operand_type(tile.keys().dtype, [&](auto element) {
-      dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result);
+      dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result, lookahead);
     });
   }
-  const Matrix keys = tile.transposed();
-  const Index depth = ceil_div(tile.keys().width, kPack);
-  for (const RowGroups::Group& group : RowGroups(bits)) {
-    for (int at = group.first_key / kLanes * kLanes; at < group.end_key; at += kPanel) {
+  Real* const keys = tile.transposed();
+  const Index width = tile.keys().width, depth = ceil_div(width, kPack);
+  const RowGroups groups(bits);
+  for (int panel = 0; panel < kTile; panel += kPanel) {
+    for (const RowGroups::Group& group : groups) {
+      const int first = larger(panel, group.first_key & -kLanes),
+                end = smaller(panel + kPanel, group.end_key);
+      if (first >= end) continue;
       const Product product{as_is({rows[group.first], rows.stride}),
-                            {keys.data + at, keys.stride},
-                            {result[group.first] + at, result.stride},
+                            from_key(keys, width, first),
+                            {result[group.first] + first, result.stride},
                             depth,
                             &scale,
                             lookahead.take(depth)};
-      const int vectors = static_cast<int>(ceil_div(group.end_key - at, kLanes));
-      multiply<Update::kScale>(product, group.rows, smaller(vectors, kProductVectors));
+      multiply<Update::kScale>(product, group.rows, (end - first + kLanes - 1) / kLanes);
     }
   }
 }

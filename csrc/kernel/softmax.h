@@ -95,24 +95,16 @@ struct RunningSoftmax {
   void update(Matrix scores, int rows, Real* rescale) const {
     for (int first = 0; first < rows; first += kLanes) {
       const int count = smaller(kLanes, rows - first);
-      Vec each[kLanes];
-      FASTERATTN_UNROLL
-      for (int n = 0; n < kLanes; ++n) {
-        const Real* row = scores[first + smaller(n, count - 1)];
-        each[n] = load(row);
-        FASTERATTN_UNROLL
-        for (int at = kLanes; at < kTile; at += kLanes) each[n] = larger(each[n], load(row + at));
-      }
-      const Vec before = load(largest + first), after = larger(reduce_each<Largest>(each), before);
+      const Vec before = load(largest + first);
+      const Vec after = larger(
+          reduce_rows<Largest>(count, [&](int n) { return largest_lanes(scores[first + n]); }),
+          before);
       const Vec factor = exp_nonpositive(before - after);
       store(largest + first, after);
       store(rescale + first, factor);
-
-      Vec totals[kLanes];
-      for (int n = 0; n < kLanes; ++n) {
-        totals[n] = n < count ? exponentiate(scores[first + n], largest[first + n]) : Vec{};
-      }
-      store(total + first, multiply_add(load(total + first), factor, reduce_each<Sum>(totals)));
+      const Vec added = reduce_rows<Sum>(
+          count, [&](int n) { return exponentiate(scores[first + n], largest[first + n]); });
+      store(total + first, multiply_add(load(total + first), factor, added));
     }
   }
 
@@ -131,6 +123,22 @@ struct RunningSoftmax {
   }
 
  private:
+  // Lane n combines the lanes of `row(n)`, for n < count.
+  template <class Combine, class Row>
+  static FASTERATTN_INLINE Vec reduce_rows(int count, const Row& row) {
+    if (count == 1) return splat(reduce<Combine>(row(0)));
+    Vec each[kLanes];
+    for (int n = 0; n < kLanes; ++n) each[n] = n < count ? row(n) : Vec{};
+    return reduce_each<Combine>(each);
+  }
+
+  static FASTERATTN_INLINE Vec largest_lanes(const Real* row) {
+    Vec lanes = load(row);
+    FASTERATTN_UNROLL
+    for (int at = kLanes; at < kTile; at += kLanes) lanes = larger(lanes, load(row + at));
+    return lanes;
+  }
+
   static FASTERATTN_INLINE Vec exponentiate(Real* row, Real shift) {
     Vec sum;
     exponentiate_tile_row(row, shift, [&](int at, Vec weight) {

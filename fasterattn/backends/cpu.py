@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._checks import check_sequences
+from fasterattn._eager import is_unobserved
 from fasterattn._extension import extension
 from fasterattn._problem import (
     Gradients,
@@ -30,6 +31,15 @@ def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | N
             statistics[..., unused] = 0
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
     return output, statistics
+
+
+def forward_if_simple(query: object, key: object, value: object, scale: object) -> Tensor | None:
+    """Attention with no other option, on unchecked arguments; None if they need a closer look."""
+    if not is_unobserved() or torch._C._is_any_autocast_enabled():
+        return None
+    return extension.forward_if_simple(
+        query, key, value, scale, torch.is_grad_enabled(), torch.get_num_threads()
+    )
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:

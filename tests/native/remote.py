@@ -49,6 +49,9 @@ class Server:
     def forward(self, problem, output, statistics, threads):
         self.call(b"f", problem, [], [output, statistics])
 
+    def forward_if_simple(self, *arguments):
+        return None
+
     def weights(self, problem, weights, statistics, threads):
         self.call(b"w", problem, [], [weights, statistics])
 
