@@ -1,7 +1,6 @@
 """The paths that only the Triton backend has: other tiles, split keys, cut regions, bad offsets."""
 
 import itertools
-import math
 
 import pytest
 import torch
@@ -141,12 +140,12 @@ def test_strides_that_overflow_an_int32_within_a_tile(target):
 
 
 def test_huge_scores_give_the_largest_one_all_the_weight(target):
-    query, key, value = target.place(operands(20, heads=1))
+    query, key, value = target.place(operands(20, heads=1, dtype=torch.bfloat16))
     value.requires_grad_()
-    output = fasterattn.attention(query * 1e6, key * 1e6, value, backend="triton")
-    best = (query @ key.mT).argmax(-1).flatten()
+    output = fasterattn.attention(query * 2**20, key * 2**20, value, backend="triton")
+    best = (query.double() @ key.double().mT).argmax(-1).flatten()
     assert torch.equal(output, value[:, :, best])
-    assert math.isclose(torch.autograd.grad(output.sum(), value)[0].sum(), output.numel())
+    assert torch.autograd.grad(output.sum(), value)[0].float().sum() == output.numel()
 
 
 class Recorder(TorchDispatchMode):
