@@ -15,14 +15,15 @@ namespace fasterattn {
 namespace {
 
 // The fields of the Python Problem, in order. The names are compared at import.
-#define FASTERATTN_FIELDS(X)                                                                  \
-  X(query)                                                                                    \
-  X(key)                                                                                      \
-  X(value)                                                                                    \
-  X(mask)                                                                                     \
-  X(bias) X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset) X(top_k) X(scale) \
-      X(softcap) X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)  \
-          X(query_starts) X(key_starts) X(max_queries) X(max_keys)
+#define FASTERATTN_FIELDS(X)                                                                      \
+  X(query)                                                                                        \
+  X(key)                                                                                          \
+  X(value)                                                                                        \
+  X(mask)                                                                                         \
+  X(bias)                                                                                         \
+  X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap)  \
+      X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns) X(query_starts) \
+          X(key_starts) X(max_queries) X(max_keys)
 
 enum class Field {
 #define FASTERATTN_ENUMERATE(name) name,
@@ -147,6 +148,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("forward_if_simple", forward_if_simple);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
+  module.def("prefer_huge_pages", [](py::handle tensor) { prefer_huge_pages(view_of(tensor)); });
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);

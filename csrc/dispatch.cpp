@@ -53,11 +53,11 @@ const std::vector<InstructionSet>& available() {
 
 std::atomic<std::size_t> chosen{0};
 
-const Kernels& kernels_for(Dtype dtype, Index rows_per_key) {
+const Kernels& kernels_for(Dtype dtype, bool few_rows) {
   const InstructionSet& set = available()[chosen];
   if (dtype == Dtype::kFloat64) return *set.float64;
   // A few rows are bound by memory, and would not repay packing the keys in pairs.
-  const bool paired = set.bfloat16 && dtype == Dtype::kBFloat16 && rows_per_key > kFewRows;
+  const bool paired = set.bfloat16 && dtype == Dtype::kBFloat16 && !few_rows;
   return paired ? *set.bfloat16 : *set.float32;
 }
 
@@ -66,8 +66,9 @@ void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
   Scratch scratch;
   problem.bias = compact_bias(problem, scratch);
-  (kernels_for(problem.query.dtype, problem.queries() * problem.group()).*entry)(problem,
-                                                                                 arguments...);
+  // One build runs a whole packed batch, and must not be chosen by what else is in it.
+  const bool few_rows = !problem.query_starts && has_few_rows(problem, sequence_at(problem, 0));
+  (kernels_for(problem.query.dtype, few_rows).*entry)(problem, arguments...);
 }
 
 }  // namespace
@@ -90,15 +91,22 @@ void set_instruction_set(const std::string& name) {
 
 const std::string& instruction_set() { return available()[chosen].name; }
 
-void forward(Problem problem, const Results& results) { run(&Kernels::forward, problem, results); }
-void weights(Problem problem, const Results& results) { run(&Kernels::weights, problem, results); }
+void forward(Problem problem, const Results& results) {
+  prefer_huge_pages(results.output);
+  run(&Kernels::forward, problem, results);
+}
+
+void weights(Problem problem, const Results& results) {
+  prefer_huge_pages(results.output);
+  run(&Kernels::weights, problem, results);
+}
 
 void backward(Problem problem, const Results& results, const Gradients& gradients) {
   run(&Kernels::backward, problem, results, gradients);
 }
 
 double saturate(Dtype dtype, int threads, Index steps) {
-  return kernels_for(dtype, kTile).saturate(threads, steps);
+  return kernels_for(dtype, false).saturate(threads, steps);
 }
 
 }  // namespace fasterattn

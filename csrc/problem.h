@@ -74,7 +74,7 @@ enum Statistic { kLargest, kTotal, kThreshold };
 
 // Of the forward pass. `output` is [B, H, L, Ev], or [B, H, L, S] when the weights are asked for.
 struct Results {
-  View output;      // with adjacent features
+  View output;      // with adjacent features, in the operands' dtype or the scores'
   View statistics;  // optional
 };
 

@@ -14,6 +14,10 @@ from fasterattn._problem import Problem, score_dtype
 FLOAT_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 # Beyond any length, and small enough that sums of positions stay inside an int64.
 LARGEST_INDEX = 2**60
+LEARNED_SLOPES = (
+    "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass learned "
+    "slopes through bias"
+)
 
 
 def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:

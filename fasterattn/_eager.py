@@ -6,7 +6,6 @@ only if nothing is tracing or transforming the call, and each tensor is just wha
 
 from torch._C import (
     _are_functorch_transforms_active,
-    _functorch,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -15,14 +14,6 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from fasterattn._extension import extension
-
-
-def is_differentiated_by_transform() -> bool:
-    """Whether forward mode, or one of torch.func's derivatives, is under way."""
-    layers = _functorch.get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(
-        layer.key() == _functorch.TransformType.Grad for layer in layers
-    )
 
 
 def is_unobserved() -> bool:

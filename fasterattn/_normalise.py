@@ -200,10 +200,7 @@ def _bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
 def _slopes(alibi_slopes: Tensor, query: Tensor) -> Tensor:
     slopes = checks.per_head("alibi_slopes", alibi_slopes, query.shape[-3], query)
     if alibi_slopes.requires_grad:
-        raise ValueError(
-            "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass "
-            "learned slopes through bias"
-        )
+        raise ValueError(checks.LEARNED_SLOPES)
     return slopes
 
 

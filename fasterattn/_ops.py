@@ -33,17 +33,28 @@ _PROBLEM_SCHEMA = ", ".join(
 _FIELDS = len(Problem._fields)
 
 
-def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp and the row statistics."""
-    output, statistics = backends.kernels(backend).forward(Problem(*fields), True)
-    assert statistics is not None
-    return output, statistics[:, :, 0] + statistics[:, :, 1].log(), statistics
-
-
-def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp, the unrounded output (or nothing) and the row statistics."""
     problem = Problem(*fields)
-    statistics = empty_statistics(problem)
-    return empty_output(problem), statistics.new_empty(problem.query.shape[:3]), statistics
+    output, statistics = backends.kernels(backend).forward(problem, True)
+    assert statistics is not None
+    lse = statistics[:, :, 0] + statistics[:, :, 1].log()
+    if backends.keeps_unrounded(backend, problem.query.dtype):
+        return empty_output(problem).copy_(output), lse, output, statistics
+    return output, lse, _nothing(output), statistics
+
+
+def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    problem = Problem(*fields)
+    output, statistics = empty_output(problem), empty_statistics(problem)
+    keeps = backends.keeps_unrounded(backend, output.dtype)
+    unrounded = empty_output(problem, statistics.dtype) if keeps else _nothing(output)
+    return output, statistics.new_empty(output.shape[:3]), unrounded, statistics
+
+
+def _nothing(like: Tensor) -> Tensor:
+    """Stands for a result that there is no call for. It has a batch axis, for vmap's sake."""
+    return like.new_empty(like.shape[0], 0)
 
 
 def run_backward(
@@ -59,7 +70,7 @@ def run_backward(
     grads = backends.kernels(backend).backward(
         Problem(*fields), output, statistics, output_grad, lse_grad, with_bias_grad
     )
-    bias_grad = output.new_empty(output.shape[0], 0) if grads.bias is None else grads.bias
+    bias_grad = _nothing(output) if grads.bias is None else grads.bias
     return grads.query, grads.key, grads.value, bias_grad
 
 
@@ -68,7 +79,7 @@ def _fake_backward(backend: str, output: Tensor, *arguments: Any) -> tuple[Tenso
     grads = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if with_bias_grad and problem.bias is not None:
         return *grads, problem.bias.new_empty(problem.bias.shape)
-    return *grads, output.new_empty(output.shape[0], 0)
+    return *grads, _nothing(output)
 
 
 def run_weights(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -107,8 +118,11 @@ def _vmap(op: Any, size: int, dims: tuple[int | None, ...], arguments: tuple[Any
         folded = {name: tensor.flatten(0, 1) for name, tensor in (mapped | stacked).items()}
         results = [result.unflatten(0, (size, batch)) for result in op(**given | folded)]
     else:
-        calls = [op(**given | {name: t[n] for name, t in mapped.items()}) for n in range(size)]
-        results = [torch.stack(parts) for parts in zip(*calls, strict=True)]
+        if size == 0:  # one call on zeros gives the results' shapes
+            mapped = {name: t.new_zeros(1, *t.shape[1:]) for name, t in mapped.items()}
+        samples = range(max(size, 1))
+        calls = [op(**given | {name: t[n] for name, t in mapped.items()}) for n in samples]
+        results = [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]
     return tuple(results), (0,) * len(results)
 
 
@@ -134,7 +148,7 @@ def _define(
     return op
 
 
-attention = _define("attention", "", 3, run_attention, _fake_attention)
+attention = _define("attention", "", 4, run_attention, _fake_attention)
 weights = _define("weights", "", 2, run_weights, _fake_weights)
 attention_backward = _define(
     "attention_backward",

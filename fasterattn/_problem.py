@@ -85,11 +85,11 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
     )
 
 
-def empty_output(problem: Problem) -> Tensor:
+def empty_output(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     query, width = problem.query, problem.value.shape[3]
     if query.shape[3] == width and query.is_contiguous():
-        return torch.empty_like(query)  # the same, in half the time
-    return empty_like_rows(query, width)
+        return torch.empty_like(query, dtype=dtype)  # the same, in half the time
+    return empty_like_rows(query, width, dtype)
 
 
 def empty_weights(problem: Problem) -> Tensor:

@@ -59,6 +59,7 @@ def compare(
     *,
     backend: str | None,
     gradients: bool = True,
+    through_lse: bool = True,
     exact_scores: bool = False,
     output_grad: Tensor | None = None,
     **options: Any,
@@ -86,7 +87,7 @@ def compare(
         output_grad = torch.randn(ours[0].shape, generator=generator).to(ours[0])
     if not judged.all():
         output_grad = output_grad * judged[..., None]
-    lse_grad = torch.randn(judged.shape, generator=generator).to(ours[1]) * judged
+    lse_grad = torch.randn(judged.shape, generator=generator).to(ours[1]) * judged * through_lse
 
     def results(pair: tuple[Tensor, Tensor], inputs: dict[str, Any]) -> dict[str, Tensor]:
         found = {"output": pair[0][judged], "lse": pair[1][judged]}

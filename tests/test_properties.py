@@ -60,6 +60,7 @@ def structures(draw, target):
         "layouts": draw(st.tuples(layouts, layouts, layouts)),
         "top_k": draw(maybe(st.one_of(st.integers(1, 12), st.integers(1, 300)))),
         "causal": draw(st.booleans()),
+        "through_lse": draw(st.booleans()),
         "window": draw(maybe(st.tuples(maybe(st.integers(0, 150)), maybe(st.integers(0, 150))))),
         "scale": draw(maybe(st.sampled_from([0.125, -0.25, 0.0, 0.5]))),
         "softcap": draw(maybe(st.sampled_from([2.0, 30.0]))),
@@ -98,7 +99,8 @@ def fill_in(plan):
     batch, queries, keys = plan["batch"], plan["queries"], plan["keys"]
     heads = plan["key_heads"] * plan["group"]
     given = {
-        name: plan[name] for name in ("top_k", "causal", "window", "scale", "softcap", "dropout_p")
+        name: plan[name]
+        for name in ("top_k", "causal", "window", "scale", "softcap", "dropout_p", "through_lse")
     }
     if "sequences" in plan:
         starts = tuple(offsets(*(pair[side] for pair in plan["sequences"])) for side in (0, 1))

@@ -60,7 +60,7 @@ def test_opcheck(name):
     if problem.seed is None:
         torch.library.opcheck(_ops.weights, ("cpu", *problem._replace(value=problem.key.detach())))
     fields = [field.detach() if isinstance(field, torch.Tensor) else field for field in problem]
-    output, lse, statistics = _ops.attention("cpu", *fields)
+    output, lse, _, statistics = _ops.attention("cpu", *fields)
     grads = torch.randn_like(output), torch.randn_like(lse), problem.bias is not None
     torch.library.opcheck(_ops.attention_backward, ("cpu", output, statistics, *grads, *fields))
 
@@ -338,3 +338,46 @@ def test_the_kernels_call_nothing_of_torchs_attention():
     names = " ".join(event.name for event in profile.events())
     assert "FasterAttentionBackward" in names
     assert not any(word in names for word in ("scaled_dot", "softmax", "mm", "topk"))
+
+
+def test_opcheck_in_half_precision():
+    query, key, value = leaves(*(x.bfloat16() for x in transposed(9)))
+    problem = _verify._describe({"query": query, "key": key, "value": value})
+    torch.library.opcheck(_ops.attention, ("cpu", *problem))
+
+
+def test_transforms_inside_a_compiled_function():
+    query, key, value = operands(9)
+
+    def loss(x):
+        return attention(x, key, value).square().sum()
+
+    def compiled(function):
+        torch.compiler.reset()
+        return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+    assert_close(compiled(torch.func.grad(loss))(query), torch.func.grad(loss)(query))
+    with pytest.raises(Exception, match="forward-mode.*reference"):
+        compiled(lambda x: torch.func.jvp(loss, (x,), (x,)))(query)
+
+
+def test_a_traced_graph_refuses_forward_mode():
+    query, key, value = inputs = operands(9)
+    traced = TRACERS["export"](inputs)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        traced(forward_ad.make_dual(query, query), key, value)
+
+
+def test_learned_slopes_are_refused_under_vmap():
+    inputs = operands(9)
+    mapped = torch.vmap(lambda slopes: attention(*inputs, alibi_slopes=slopes))
+    with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
+        mapped(torch.rand(3, 2, requires_grad=True))
+    with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
+        torch.func.grad(lambda slopes: mapped(slopes).sum())(torch.rand(3, 2))
+
+
+def test_vmap_over_nothing():
+    inputs = operands(9)
+    mapped = torch.vmap(lambda sinks: attention(*inputs, sinks=sinks))
+    assert mapped(torch.zeros(0, 2)).shape == (0, 1, 2, 9, 16)

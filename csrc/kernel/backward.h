@@ -10,60 +10,10 @@
 
 #include "kernel/dense.h"
 #include "kernel/sparse_products.h"
+#include "kernel/strip_gradient.h"
 
 namespace fasterattn {
 namespace {
-
-// What the backward pass holds for one strip while it walks the tiles.
-struct StripGradient {
-  StripRows queries, output_grads;
-  Pairs query_pairs, output_grad_pairs;
-  Matrix stacked_queries, stacked_output_grads;
-  Matrix query_grads;
-  Real largest[kTile], reciprocal[kTile], threshold[kTile];
-  Real mean_grad[kTile];  // dO . O, the mean of dO . V under the weights
-  Real lse_grad[kTile];
-  Dropout dropout;
-  bool started;
-
-  void allocate(const Problem& problem, Scratch& scratch, int rows) {
-    queries = {scratch, rows, problem.features()};
-    output_grads = {scratch, rows, problem.value_features()};
-    query_pairs = {scratch, problem.features()};
-    output_grad_pairs = {scratch, problem.value_features()};
-    query_grads = take_matrix(scratch, rows, problem.features());
-  }
-
-  // `outputs` is scratch for the strip's rows of the output.
-  void start(const Problem& problem, const Results& results, const Gradients& gradients,
-             const Strip& strip, Matrix outputs) {
-    queries.load(problem.query, strip);
-    output_grads.load(gradients.output, strip);
-    stacked_queries = query_pairs.down_columns(queries.plain(), strip.rows());
-    stacked_output_grads = output_grad_pairs.down_columns(output_grads.plain(), strip.rows());
-    clear(query_grads, strip.rows(), problem.features());
-    dropout.start(problem, strip);
-
-    load_strip(results.output, strip, outputs);
-    for (int first = 0; first < strip.rows(); first += kLanes) {
-      const auto row = [&](int n) { return smaller(first + n, strip.rows() - 1); };
-      store(mean_grad + first,
-            dot_each([&](int n) { return output_grads.plain()[row(n)]; },
-                     [&](int n) { return outputs[row(n)]; }, padded(problem.value_features())));
-    }
-    strip.for_each_row([&](int r, Index head, Index row) {
-      const auto saved = [&](Statistic which) {
-        return *results.statistics.at<Real>(strip.sequence.batch, head, which,
-                                            strip.sequence.query_start + row);
-      };
-      largest[r] = saved(kLargest);
-      reciprocal[r] = saved(kTotal) == 0 ? 0 : 1 / saved(kTotal);
-      threshold[r] = saved(kThreshold);
-      lse_grad[r] = gradients.lse ? *query_row<Real>(gradients.lse, strip, head, row) : 0;
-    });
-    started = true;
-  }
-};
 
 class BackwardWorker {
  public:
@@ -207,9 +157,10 @@ class BackwardWorker {
           weight_grad *= factor;
         }
         store(weights + at, dropped);
-        // A key with all the weight is its row's mean. Saying so leaves an exact 0, where two
-        // roundings of the same sum would leave noise.
-        const Vec excess = weight_grad - (weight == 1 ? weight_grad : splat(mean_grad));
+        // A row's only key is its mean, and has a gradient of exactly 0. The two sums differ by
+        // rounding alone, which must not be taken for a gradient.
+        Vec excess = weight_grad - mean_grad;
+        excess = (weight == 1) & (magnitude(excess) <= held.rounding[r]) ? Vec{} : excess;
         // For a hidden key, dO . V is undefined.
         store(grads + at, score == -kInfinity ? Vec{} : weight * (excess + lse_grad));
       });
@@ -228,8 +179,16 @@ class BackwardWorker {
   void add_bias_grads(const Strip& strip, Index column) const {
     const View& bias = gradients_.bias;
     const Index copy = strip.sequence.batch % bias.size[0];
+    Real shared[kTile];
     strip.for_each_row([&](int r, Index head, Index row) {
-      add_row(score_grads_[r], 1, strip.sequence.keys_in(column),
+      const Real* grads = score_grads_[r];
+      // Rows that share the bias are summed apart first: one long chain would round too much.
+      if (bias.size[2] == 1) {
+        if (row == strip.first_row) fill(shared, kTile, 0);
+        add_row(std::exchange(grads, shared), 1, kTile, shared);
+        if (row + 1 < strip.first_row + strip.rows_per_head) return;
+      }
+      add_row(grads, 1, strip.sequence.keys_in(column),
               bias.at<Real>(copy, head, row, column * kTile));
     });
   }

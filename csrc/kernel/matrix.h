@@ -78,7 +78,7 @@ FASTERATTN_INLINE void load_row(const char* from, Index stride, Index width, Rea
 }
 
 inline void load_strip(const View tensor, const Strip strip, Matrix to) {
-  with_operand_type(tensor.dtype, [&](auto element) {
+  with_result_type(tensor.dtype, [&](auto element) {
     strip.for_each_row([&](int r, Index head, Index row) {
       load_row<decltype(element)>(query_row(tensor, strip, head, row), tensor.stride[3],
                                   tensor.size[3], to[r]);
@@ -94,9 +94,9 @@ inline void load_keys(const KeyRows keys, Matrix to) {
   });
 }
 
-// to = from * factor, in the operands' dtype. A factor of 0 gives zeros whatever `from` holds.
+// to = from * factor, in `dtype`. A factor of 0 gives zeros whatever `from` holds.
 inline void store_row(const Real* from, Real factor, Index width, Dtype dtype, char* to) {
-  with_operand_type(dtype, [&](auto element) {
+  with_result_type(dtype, [&](auto element) {
     for (Index at = 0; at < width; at += kLanes) {
       const Vec values = factor == 0 ? Vec{} : load(from + at) * factor;
       store(reinterpret_cast<decltype(element)*>(to) + at, values, width - at);

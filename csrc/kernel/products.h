@@ -83,22 +83,35 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
       dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result, lookahead);
     });
   }
-  Real* const keys = tile.transposed();
   const Index width = tile.keys().width, depth = ceil_div(width, kPack);
   const RowGroups groups(bits);
-  for (int panel = 0; panel < kTile; panel += kPanel) {
-    for (const RowGroups::Group& group : groups) {
-      const int first = larger(panel, group.first_key & -kLanes),
-                end = smaller(panel + kPanel, group.end_key);
-      if (first >= end) continue;
-      const Product product{as_is({rows[group.first], rows.stride}),
-                            from_key(keys, width, first),
-                            {result[group.first] + first, result.stride},
-                            depth,
-                            &scale,
-                            lookahead.take(depth)};
-      multiply<Update::kScale>(product, group.rows, (end - first + kLanes - 1) / kLanes);
+  const auto add_features = [&](auto update, Index start, Index count, Real factor) {
+    for (int panel = 0; panel < kTile; panel += kPanel) {
+      for (const RowGroups::Group& group : groups) {
+        const int first = larger(panel, group.first_key & -kLanes);
+        const int end = smaller(panel + kPanel, group.end_key);
+        if (first >= end) continue;
+        const Product product{as_is({rows[group.first] + start, rows.stride}),
+                              {from_key(tile.transposed(), width, first)[start], kPanel},
+                              {result[group.first] + first, result.stride},
+                              count,
+                              &factor,
+                              lookahead.take(count)};
+        multiply<update>(product, group.rows, (end - first + kLanes - 1) / kLanes);
+      }
     }
+  };
+  constexpr std::integral_constant<Update, Update::kScale> kWrite;
+  // A longer chain of multiply-adds would round more than the tolerance allows.
+  constexpr Index kLongestChain = 256;
+  if (depth <= kLongestChain) return add_features(kWrite, 0, depth, scale);
+  add_features(kWrite, 0, kLongestChain, 1);
+  for (Index start = kLongestChain; start < depth; start += kLongestChain) {
+    add_features(std::integral_constant<Update, Update::kAdd>{}, start,
+                 smaller(kLongestChain, depth - start), 1);
+  }
+  for (int r = 0; r < bits.count; ++r) {
+    for (int at = 0; at < kTile; at += kLanes) store(result[r] + at, load(result[r] + at) * scale);
   }
 }
 

@@ -46,7 +46,8 @@ FASTERATTN_INLINE Vec product_step(Vec a, Vec b, Vec sum) {
 }
 
 // Every element is one chain of multiply-adds in the order of the depth, whatever the tile's shape.
-// So equal keys score equally, and the backward pass repeats the forward's scores bit for bit.
+// So equal keys score equally, and the backward pass repeats the forward's scores bit for bit. A
+// sequence with few rows does not come here, in either pass.
 template <Update kUpdate, int kRows, int kVectors>
 void multiply_in_registers(const Product& product) {
   Vec sums[kRows][kVectors] = {};

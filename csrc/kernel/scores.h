@@ -70,8 +70,10 @@ class Scorer {
     const auto softcap = static_cast<Real>(problem_.softcap);
     for (int r = 0; r < rows; ++r) {
       for (int at = 0; at < kTile; at += kLanes) {
-        const Vec squashed = tanh(load(scores[r] + at) / softcap);
-        store(scores[r] + at, squashed * softcap);
+        const Vec score = load(scores[r] + at), squashed = tanh(score / softcap);
+        // Under a huge cap the quotient underflows, and the score is unchanged.
+        const Integers negligible = magnitude(squashed) < std::numeric_limits<Real>::epsilon();
+        store(scores[r] + at, negligible ? score : squashed * softcap);
         if (slopes.data) store(slopes[r] + at, multiply_add(-squashed, squashed, splat(1)));
       }
     }

@@ -70,23 +70,26 @@ FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real largest, c
 
 // A strip's softmax over the tiles so far, and the sums of values under those weights.
 struct RunningSoftmax {
-  Real *largest, *total;  // one for each row, padded to whole vectors
+  // One of each for each row, padded to whole vectors. `lost` is what rounding took from `total`:
+  // after one dominant key, every later tile would otherwise be rounded away.
+  Real *largest, *total, *lost;
   Matrix sums;
 
   static RunningSoftmax take(Scratch& scratch, Index strips, int rows, Index width) {
-    Real* statistics = scratch.take<Real>(2 * strips * padded(rows));
-    return {statistics, statistics + strips * padded(rows),
-            take_matrix(scratch, strips * rows, width)};
+    const auto take_rows = [&] { return scratch.take<Real>(strips * padded(rows)); };
+    return {take_rows(), take_rows(), take_rows(), take_matrix(scratch, strips * rows, width)};
   }
 
   // The n-th of those that were taken together.
   RunningSoftmax nth(Index n, int rows) const {
-    return {largest + n * padded(rows), total + n * padded(rows), {sums[n * rows], sums.stride}};
+    const Index first = n * padded(rows);
+    return {largest + first, total + first, lost + first, {sums[n * rows], sums.stride}};
   }
 
   void reset(int rows, Index width) const {
     fill(largest, rows, kLowest);
     fill(total, rows, 0);
+    fill(lost, rows, 0);
     clear(sums, rows, width);
   }
 
@@ -104,25 +107,36 @@ struct RunningSoftmax {
       store(rescale + first, factor);
       const Vec added = reduce_rows<Sum>(
           count, [&](int n) { return exponentiate(scores[first + n], largest[first + n]); });
-      store(total + first, multiply_add(load(total + first), factor, added));
+      add_to_total(first, factor, added);
     }
   }
 
   // Takes in the same rows' softmax over other keys.
   void merge(const RunningSoftmax& other, int rows, Index width) const {
-    for (int r = 0; r < rows; ++r) {
-      const Real both = larger(largest[r], other.largest[r]);
-      const Real mine = exp_nonpositive(largest[r] - both);
-      const Real theirs = exp_nonpositive(other.largest[r] - both);
-      largest[r] = both;
-      total[r] = total[r] * mine + other.total[r] * theirs;
-      for (Index at = 0; at < width; at += kLanes) {
-        store(sums[r] + at, load(sums[r] + at) * mine + load(other.sums[r] + at) * theirs);
+    for (int first = 0; first < rows; first += kLanes) {
+      const Vec both = larger(load(largest + first), load(other.largest + first));
+      const Vec mine = exp_nonpositive(load(largest + first) - both);
+      const Vec theirs = exp_nonpositive(load(other.largest + first) - both);
+      store(largest + first, both);
+      add_to_total(first, mine, load(other.total + first) * theirs);
+      for (int n = 0; n < smaller(kLanes, rows - first); ++n) {
+        Real* row = sums[first + n];
+        for (Index at = 0; at < width; at += kLanes) {
+          store(row + at, load(row + at) * mine[n] + load(other.sums[first + n] + at) * theirs[n]);
+        }
       }
     }
   }
 
  private:
+  // total = total * factor + added, by Kahan's summation.
+  FASTERATTN_INLINE void add_to_total(int first, Vec factor, Vec added) const {
+    const Vec before = load(total + first) * factor;
+    const Vec step = multiply_add(load(lost + first), factor, added), after = before + step;
+    store(total + first, after);
+    store(lost + first, step - (after - before));
+  }
+
   // Lane n combines the lanes of `row(n)`, for n < count.
   template <class Combine, class Row>
   static FASTERATTN_INLINE Vec reduce_rows(int count, const Row& row) {

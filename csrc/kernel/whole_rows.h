@@ -92,7 +92,7 @@ class TopKWorker {
         gathered_sum<decltype(element)>(kept.scores, kept.keys, kept.count, values, sum_);
       });
       const Real factor = finish_row(problem_, results_, strip, head, row, statistics);
-      store_row(sum_, factor * Dropout::keep_scale(problem_), values.width, values.dtype,
+      store_row(sum_, factor * Dropout::keep_scale(problem_), values.width, results_.output.dtype,
                 query_row(results_.output, strip, head, row));
     });
   }

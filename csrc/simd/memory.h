@@ -81,7 +81,7 @@ FASTERATTN_INLINE void store(T* to, Vec values, Index count) {
   store_first(to, encode<T>(values), static_cast<int>(count * sizeof(T)));
 }
 
-// Calls `use` with a value of the type of the query, keys, values and output.
+// Calls `use` with a value of the type of the query, keys and values.
 template <class Use>
 FASTERATTN_INLINE void with_operand_type([[maybe_unused]] Dtype dtype, const Use& use) {
   if constexpr (kPaired) {
@@ -95,6 +95,13 @@ FASTERATTN_INLINE void with_operand_type([[maybe_unused]] Dtype dtype, const Use
   } else {
     use(Float16{});
   }
+}
+
+// The same for the output, which may be left unrounded.
+template <class Use>
+FASTERATTN_INLINE void with_result_type(Dtype dtype, const Use& use) {
+  if (kPaired && dtype == Dtype::kFloat32) return use(Real{});
+  with_operand_type(dtype, use);
 }
 
 // The same for a bias, whose dtype is its own.

@@ -21,8 +21,8 @@ _MOST_BIAS_COPY_ELEMENTS = 2**20
 
 
 def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
-    output = empty_output(problem)
     statistics = empty_statistics(problem) if with_statistics else None
+    output = empty_output(problem, None if statistics is None else statistics.dtype)
     if problem.query_starts is not None:
         check_sequences(problem)
         unused = slice(int(problem.query_starts[-1]), None)
@@ -44,7 +44,13 @@ def forward_if_simple(query: object, key: object, value: object, scale: object) 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     result, statistics = empty_weights(problem), empty_statistics(problem)
-    extension.weights(_with_adjacent_features(problem), result, statistics, torch.get_num_threads())
+    key = _adjacent(problem.key)
+    extension.weights(
+        problem._replace(key=key) if key is not problem.key else problem,
+        result,
+        statistics,
+        torch.get_num_threads(),
+    )
     return result, statistics
 
 
@@ -58,7 +64,10 @@ def backward(
 ) -> Gradients:
     check_sequences(problem)
     threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
-    sums = [empty_like_rows(x, x.shape[3], statistics.dtype).zero_() for x in problem[:3]]
+    sums = [empty_like_rows(x, x.shape[3], statistics.dtype) for x in problem[:3]]
+    for grad in sums:
+        extension.prefer_huge_pages(grad)
+        grad.zero_()
     bias_sums = None
     if bias is not None:
         affordable = _MOST_BIAS_COPY_ELEMENTS // max(bias.numel(), 1)
@@ -68,7 +77,7 @@ def backward(
     extension.backward(_with_adjacent_features(problem), output, statistics, grads, threads)
     if bias is not None and bias_sums is not None:
         bias_sums = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
-    query, key, value = (grad.to(output.dtype) for grad in sums)
+    query, key, value = (grad.to(problem.query.dtype) for grad in sums)
     return Gradients(query, key, value, bias_sums)
 
 

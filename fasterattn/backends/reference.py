@@ -14,7 +14,7 @@ from fasterattn._tile_bits import tiles_to_dense
 
 def attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output [B, H, L, Ev] and the log-sum-exp [B, H, L]."""
-    with _without_autocast(problem.query):
+    with without_autocast(problem.query):
         weights, lse = softmax(keep_top_k(scores(problem), problem.top_k), problem.sinks)
         if problem.seed is not None:
             weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
@@ -24,7 +24,7 @@ def attention(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def weights(problem: Problem) -> Tensor:
     """The weights [B, H, L, S], before dropout."""
-    with _without_autocast(problem.query):
+    with without_autocast(problem.query):
         kept = keep_top_k(scores(problem), problem.top_k)
     return softmax(kept, problem.sinks)[0].to(problem.query.dtype)
 
@@ -104,7 +104,7 @@ def _in_query_layout(output: Tensor, problem: Problem) -> Tensor:
     return output.to(query.dtype)
 
 
-def _without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     if tensor.is_meta:
         return contextlib.nullcontext()
     return torch.autocast(tensor.device.type, enabled=False)

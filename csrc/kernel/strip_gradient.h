@@ -1,0 +1,64 @@
+// What the backward pass holds for one strip while it walks the tiles.
+#pragma once
+
+#include "kernel/dropout.h"
+#include "kernel/scores.h"
+
+namespace fasterattn {
+namespace {
+
+struct StripGradient {
+  StripRows queries, output_grads;
+  Pairs query_pairs, output_grad_pairs;
+  Matrix stacked_queries, stacked_output_grads;
+  Matrix query_grads;
+  Real largest[kTile], reciprocal[kTile], threshold[kTile];
+  Real mean_grad[kTile];  // dO . O, the mean of dO . V under the weights
+  Real rounding[kTile];   // how far two orders of summing that can differ
+  Real lse_grad[kTile];
+  Dropout dropout;
+  bool started;
+
+  void allocate(const Problem& problem, Scratch& scratch, int rows) {
+    queries = {scratch, rows, problem.features()};
+    output_grads = {scratch, rows, problem.value_features()};
+    query_pairs = {scratch, problem.features()};
+    output_grad_pairs = {scratch, problem.value_features()};
+    query_grads = take_matrix(scratch, rows, problem.features());
+  }
+
+  // `outputs` is scratch for the strip's rows of the output.
+  void start(const Problem& problem, const Results& results, const Gradients& gradients,
+             const Strip& strip, Matrix outputs) {
+    queries.load(problem.query, strip);
+    output_grads.load(gradients.output, strip);
+    stacked_queries = query_pairs.down_columns(queries.plain(), strip.rows());
+    stacked_output_grads = output_grad_pairs.down_columns(output_grads.plain(), strip.rows());
+    clear(query_grads, strip.rows(), problem.features());
+    dropout.start(problem, strip);
+
+    load_strip(results.output, strip, outputs);
+    strip.for_each_row([&](int r, Index head, Index row) {
+      const auto saved = [&](Statistic which) {
+        return *results.statistics.at<Real>(strip.sequence.batch, head, which,
+                                            strip.sequence.query_start + row);
+      };
+      Vec dot{}, size{};
+      for (Index at = 0; at < problem.value_features(); at += kLanes) {
+        const Vec terms = load(output_grads.plain()[r] + at) * load(outputs[r] + at);
+        dot += terms;
+        size += magnitude(terms);
+      }
+      mean_grad[r] = reduce<Sum>(dot);
+      rounding[r] = reduce<Sum>(size) * 8 * std::numeric_limits<Real>::epsilon();
+      largest[r] = saved(kLargest);
+      reciprocal[r] = saved(kTotal) == 0 ? 0 : 1 / saved(kTotal);
+      threshold[r] = saved(kThreshold);
+      lse_grad[r] = gradients.lse ? *query_row<Real>(gradients.lse, strip, head, row) : 0;
+    });
+    started = true;
+  }
+};
+
+}  // namespace
+}  // namespace fasterattn

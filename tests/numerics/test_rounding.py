@@ -1,0 +1,68 @@
+"""Inputs on which a fused kernel rounds more than plain PyTorch, unless it takes care."""
+
+import pytest
+import torch
+from inputs import dtype_name, offsets, operands
+
+import fasterattn
+
+
+@pytest.fixture
+def cpu_target(target):
+    if target.backend != "cpu":
+        pytest.skip("the Triton kernels make no such promise: see docs/limits.md")
+    return target
+
+
+def peak_at_first_key(keys, height):
+    return torch.zeros(keys).index_fill(0, torch.tensor(0), height)
+
+
+def test_a_weight_that_only_rounds_to_one_still_has_a_gradient(target):
+    query, key, value = operands(20, 130, heads=1)
+    value[:, :, 0] = 0
+    target.check(query, key, value, bias=peak_at_first_key(130, 24.0), through_lse=False)
+
+
+@pytest.mark.parametrize("queries", [2, 65])
+def test_a_long_tail_after_a_dominant_key(cpu_target, queries):
+    query, key, value = operands(queries, 16384, heads=1)
+    cpu_target.check(0.3 * query, key, value, bias=peak_at_first_key(16384, 21.0), gradients=False)
+
+
+def test_a_bias_gradient_summed_over_many_rows(cpu_target):
+    cpu_target.check(*operands(512, 64, batch=2, heads=8), bias=torch.randn(64), through_lse=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_keys_and_values_with_a_mean(cpu_target, dtype):
+    query, key, value = operands(64, 2048, heads=1, size=64, dtype=dtype)
+    cpu_target.check(query, key + 10, value + 10, through_lse=False)
+
+
+def test_a_very_large_head(target):
+    target.check(*operands(20, 70, heads=1, size=4096, value_size=8))
+
+
+@pytest.mark.parametrize("softcap", [1e30, 3e38])
+def test_a_huge_softcap_changes_nothing(target, softcap):
+    inputs = target.place(operands(9))
+    torch.testing.assert_close(
+        fasterattn.attention(*inputs, softcap=softcap, backend=target.backend),
+        fasterattn.attention(*inputs, backend=target.backend),
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+def test_a_packed_sequence_has_the_same_bits_alone(cpu_target, dtype):
+    query, key, value = (x[0].transpose(0, 1) for x in operands(40, 400, dtype=dtype))
+    together = fasterattn.varlen_attention(query, key, value, offsets(2, 38), offsets(300, 100))
+    alone = fasterattn.varlen_attention(query[:2], key[:300], value[:300], offsets(2), offsets(300))
+    assert torch.equal(together[:2], alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=dtype_name)
+def test_a_strided_bias_large_enough_to_be_compacted(target, dtype):
+    target.require(large=True)
+    bias = torch.randn(90, 600, 3).to(dtype).permute(2, 0, 1)
+    target.check(*operands(90, 600, batch=2, heads=3), bias=bias, top_k=50)
