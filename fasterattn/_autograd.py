@@ -53,8 +53,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], result: Tensor, statistics: Tensor)
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
     output, _, unrounded, statistics = results
-    keeps = backends.keeps_unrounded(inputs[0], output.dtype)
-    _save(ctx, inputs, unrounded if keeps else output, statistics)
+    _save(ctx, inputs, output if output.dtype is statistics.dtype else unrounded, statistics)
     ctx.mark_non_differentiable(unrounded, statistics)
 
 
@@ -104,7 +103,8 @@ def _attention_grads(
         sink_grads = _sink_grads(problem, statistics, row_grad)
         grads["sinks"], keys_grad = sink_grads.sum((0, 2)), lse_grad - sink_grads
     if bias is not None and shifts_rows:
-        keys_grad = keys_grad.masked_fill(statistics[:, :, 1] == 0, 0)
+        total = statistics[:, :, 1]
+        keys_grad = torch.where(total > 0, keys_grad, total)  # 0 for an empty row; NaN stays
         grads["bias"] = keys_grad[..., None].sum_to_size(bias.shape).to(bias.dtype)
     return _input_grads(**grads)
 

@@ -34,12 +34,12 @@ _FIELDS = len(Problem._fields)
 
 
 def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp, the unrounded output (or nothing) and the row statistics."""
+    """The output, the log-sum-exp, the unrounded output if that differs, and the statistics."""
     problem = Problem(*fields)
     output, statistics = backends.kernels(backend).forward(problem, True)
     assert statistics is not None
     lse = statistics[:, :, 0] + statistics[:, :, 1].log()
-    if backends.keeps_unrounded(backend, problem.query.dtype):
+    if output.dtype is not problem.query.dtype:
         return empty_output(problem).copy_(output), lse, output, statistics
     return output, lse, _nothing(output), statistics
 
@@ -47,8 +47,8 @@ def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, T
 def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     problem = Problem(*fields)
     output, statistics = empty_output(problem), empty_statistics(problem)
-    keeps = backends.keeps_unrounded(backend, output.dtype)
-    unrounded = empty_output(problem, statistics.dtype) if keeps else _nothing(output)
+    rounds = output.dtype is not statistics.dtype
+    unrounded = empty_output(problem, unrounded=True) if rounds else _nothing(output)
     return output, statistics.new_empty(output.shape[:3]), unrounded, statistics
 
 

@@ -85,7 +85,13 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
     )
 
 
-def empty_output(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
+def empty_output(problem: Problem, unrounded: bool = False) -> Tensor:
+    """An `unrounded` output is in the scores' dtype, for the backward pass to read.
+
+    That subtracts dO . O from every key's dO . V. The rounding of a 16-bit output would be the same
+    error for all of a row's keys, and add up in dQ when keys and values have a mean.
+    """
+    dtype = score_dtype(problem.query.dtype) if unrounded else None
     query, width = problem.query, problem.value.shape[3]
     if query.shape[3] == width and query.is_contiguous():
         return torch.empty_like(query, dtype=dtype)  # the same, in half the time

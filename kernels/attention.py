@@ -20,8 +20,8 @@ from fasterattn.kernels.softmax import TOTAL
 from fasterattn.kernels.weights import write_weights
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    output, statistics = empty_output(problem), empty_statistics(problem)
+def forward(problem: Problem, unrounded: bool = False) -> tuple[Tensor, Tensor]:
+    output, statistics = empty_output(problem, unrounded), empty_statistics(problem)
     if statistics.numel():
         plan = make_plan(problem, statistics)
         for part in selection.selected(plan, selection.regions(plan), rank=True):
@@ -73,9 +73,7 @@ def backward(
     split_rows = parts[0].rows < plan.region.rows
     if split_rows:
         key, value = (torch.zeros_like(grad, dtype=torch.float32) for grad in (key, value))
-    bias_sums = None
-    if bias is not None and bias.shape[3] != 1:
-        bias_sums = bias_grad.new_sums(problem, bias, add=len(parts) > 1)
+    bias_sums = None if bias is None else bias_grad.new_sums(problem, bias, add=len(parts) > 1)
 
     for part in selection.selected(plan, parts, rank=False):
         tiling = part.tiling("query_grad")
@@ -88,8 +86,6 @@ def backward(
         if bias_sums is not None:
             bias_grad.sum_region(part, upstream, bias_sums, add=len(parts) > 1)
 
-    if bias is not None:
-        if bias_sums is None:
-            bias_sums = bias_grad.row_sums(problem, statistics, upstream.centres.pointer)
+    if bias is not None and bias_sums is not None:
         bias = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
     return Gradients(query, key.to(query.dtype), value.to(query.dtype), bias)

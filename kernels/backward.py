@@ -76,9 +76,15 @@ def scores_grad(
 
 @triton.jit
 def _find_centre(
-    call: Call, region: Region, rows: Rows, products: tl.tensor, empty: tl.tensor
+    call: Call, region: Region, rows: Rows, pair: tl.tuple, empty: tl.tensor, spec: Spec
 ) -> Centre:
-    """`products` pairs the rows' output gradients with their outputs."""
+    """`pair` holds the rows' output gradients and their unrounded outputs."""
+    output_grad, output = pair
+    rounded = output.to(output_grad.dtype)
+    products = pair_products(output_grad, rounded, spec)
+    if rounded.dtype != output.dtype:
+        rest = (output - rounded.to(tl.float32)).to(rounded.dtype)
+        products = add_product(products, output_grad, tl.trans(rest), spec)
     # The mean is a diagonal of a product, so that it rounds as the weights' gradients do. They
     # then cancel exactly in a row that has all its weight on one key.
     mean = tl.sum(tl.where(rows.steps[:, None] == rows.steps[None, :], products, 0.0), 1)
@@ -99,8 +105,8 @@ def query_grad(
         return
     query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
     normaliser, empty = softmax.restore(call, region, rows, spec)
-    products = pair_products(output_grad, load_tile(upstream.output, rows), spec)
-    centre = _find_centre(call, region, rows, products, empty)
+    pair = output_grad, load_tile(upstream.output, rows)
+    centre = _find_centre(call, region, rows, pair, empty, spec)
     _store_pair(upstream.normalisers, rows, normaliser)
     _store_pair(upstream.centres, rows, centre)
     total = tl.zeros([spec.rows, call.query.lanes], tl.float32)

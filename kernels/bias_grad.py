@@ -18,7 +18,7 @@ from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.scores import Tile, pair_products, score
-from fasterattn.kernels.softmax import LARGEST, TOTAL, Normaliser, weights_of
+from fasterattn.kernels.softmax import Normaliser, weights_of
 from fasterattn.kernels.walk import key_walk_within, step_at
 
 
@@ -28,19 +28,6 @@ class Summed(NamedTuple):
     batches: Any
     heads: Any
     rows: Any
-
-
-def row_sums(problem: Problem, statistics: Tensor, centres: Tensor) -> Tensor:
-    """[B, H, L, 1]: the gradient of a bias that is the same for every key. It needs no kernel.
-
-    Such a bias moves the lse with it, and moves the weights only against the sink.
-    """
-    largest, total = statistics[:, :, LARGEST.value], statistics[:, :, TOTAL.value]
-    mean, sums = centres.unbind(3)
-    if problem.sinks is not None:
-        share = (problem.sinks[:, None] - largest).exp() / total
-        sums = sums + share * (mean - sums)
-    return sums.masked_fill(total == 0, 0).masked_fill(total.isnan(), torch.nan)[..., None]
 
 
 def new_sums(problem: Problem, bias: Tensor, add: bool) -> Tensor:

@@ -61,14 +61,15 @@ def _attend(
     if partials is not None:
         walk = own_share(walk)
     key_head = rows.head // region.group
-    for step in range(walk.first, walk.stop):
-        start, kind = step_at(call, walk, step, spec)
-        tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
-        scores, _ = score(call, region, tile, query, load_tile(call.key, tile.keys), spec)
-        state, weights, rescale = softmax.update(call, state, scores)
-        if call.dropout is not None:
-            weights = tl.where(survives(call, tile, spec), weights, 0.0)
-        sums = add_product(sums * rescale[:, None], weights, load_tile(call.value, tile.keys), spec)
+    if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
+        for step in range(walk.first, walk.stop):
+            start, kind = step_at(call, walk, step, spec)
+            tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
+            scores, _ = score(call, region, tile, query, load_tile(call.key, tile.keys), spec)
+            state, weights, rescale = softmax.update(call, state, scores)
+            if call.dropout is not None:
+                weights = tl.where(survives(call, tile, spec), weights, 0.0)
+            sums = add_product(sums * rescale[:, None], weights, load_tile(call.value, tile.keys), spec)
 
     if partials is None:
         _finish(call, region, rows, output, state, sums, spec)
@@ -98,7 +99,7 @@ def _merge(
 
     peak = tl.max(peaks, 0, keep_dims=True)
     rescale = softmax.decay(call, peaks, peak)
-    state = Softmax(peak, tl.sum(totals * rescale, 0, keep_dims=True))
+    state = Softmax(peak, tl.sum(totals * rescale, 0, keep_dims=True), tl.zeros_like(peak))
     sums = tl.sum(sums * rescale[:, None], 0, keep_dims=True)
     row = scratch_rows(region, tl.program_id(0) + tl.arange(0, 1))
     _finish(call, region, row, output, state, sums, spec)

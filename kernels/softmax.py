@@ -21,6 +21,7 @@ LARGEST, TOTAL, PRIVATE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 class Softmax(NamedTuple):
     peak: tl.tensor  # [rows]: the largest score so far
     total: tl.tensor  # [rows]: the sum of exp(score - peak)
+    lost: tl.tensor  # [rows]: what rounding took from that sum
 
 
 class Normaliser(NamedTuple):
@@ -47,7 +48,7 @@ def begin(call: Call, rows: Rows, spec: Spec) -> Softmax:
         total = decay(call, sinks, peak)
     if call.sequences is not None:
         total += tl.load(call.sequences.poison)
-    return Softmax(peak, total)
+    return Softmax(peak, total, tl.zeros_like(total))
 
 
 @triton.jit
@@ -55,7 +56,14 @@ def update(call: Call, state: Softmax, scores: tl.tensor) -> tuple[Softmax, tl.t
     """The new state, the tile's unnormalised weights, and the factor for all earlier sums."""
     peak = tl.maximum(state.peak, tl.max(scores, 1))
     weights, rescale = decay(call, scores, peak[:, None]), decay(call, state.peak, peak)
-    return Softmax(peak, tl.fma(state.total, rescale, tl.sum(weights, 1))), weights, rescale
+    if call.query.pointer.dtype.element_ty == tl.float32:
+        # Kahan's summation: after one dominant key, every later tile would be rounded away.
+        before, step = state.total * rescale, tl.fma(state.lost, rescale, tl.sum(weights, 1))
+        total = before + step
+        lost = step - (total - before)
+    else:
+        total, lost = tl.fma(state.total, rescale, tl.sum(weights, 1)), state.lost
+    return Softmax(peak, total, lost), weights, rescale
 
 
 @triton.jit

@@ -156,3 +156,9 @@ def test_a_tensor_whose_storage_was_freed():
     key.untyped_storage().resize_(0)
     with pytest.raises((ValueError, RuntimeError), match="memory|not allocated"):
         fasterattn.attention(query, key, value)
+
+
+@pytest.mark.parametrize("keyword", fasterattn.attention.__kwdefaults__)
+def test_no_keyword_escapes_its_check_in_a_call_with_no_other(keyword):
+    with pytest.raises((TypeError, ValueError), match=keyword):
+        fasterattn.attention(*operands(3), **{keyword: object()})

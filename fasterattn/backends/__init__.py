@@ -22,7 +22,7 @@ class Kernels(Protocol):
     """
 
     def forward(self, problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        """The output, and the row statistics if they are asked for; see also `keeps_unrounded`."""
+        """The output and None; or, `with_statistics`, the unrounded output and those."""
 
     def backward(
         self,
@@ -45,15 +45,6 @@ class Kernels(Protocol):
 @functools.cache
 def kernels(name: str) -> Kernels:
     return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
-
-
-def keeps_unrounded(name: str, dtype: torch.dtype) -> bool:
-    """Whether `forward` with statistics leaves a 16-bit output in float32, for `backward` to read.
-
-    Backward subtracts dO . O from every key's dO . V. The rounding of a 16-bit output would be the
-    same error for all of a row's keys, which adds up in dQ when keys and values have a mean.
-    """
-    return name == "cpu" and dtype.itemsize == 2
 
 
 def choose(backend: str | None, problem: Problem) -> str:

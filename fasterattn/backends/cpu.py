@@ -22,7 +22,7 @@ _MOST_BIAS_COPY_ELEMENTS = 2**20
 
 def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
     statistics = empty_statistics(problem) if with_statistics else None
-    output = empty_output(problem, None if statistics is None else statistics.dtype)
+    output = empty_output(problem, unrounded=with_statistics)
     if problem.query_starts is not None:
         check_sequences(problem)
         unused = slice(int(problem.query_starts[-1]), None)

@@ -25,7 +25,7 @@ _INTERPRETER_LOCK = threading.Lock()
 
 def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
     with _on_device(problem):
-        output, statistics = attention.forward(problem)
+        output, statistics = attention.forward(problem, unrounded=with_statistics)
     return output, statistics if with_statistics else None
 
 

@@ -57,10 +57,12 @@ def run(case, length=1024):
     if name == "weights":
         attention.weights(problem._replace(seed=None))
         return
-    output, statistics = attention.forward(problem)
+    if name == "plain":
+        attention.forward(problem)  # inference, which rounds its output
+    output, statistics = attention.forward(problem, unrounded=not decoding)
     if not decoding:
         lse_grad = statistics[:, :, 0] if "sinks" in options else None
-        attention.backward(problem, output, statistics, output, lse_grad, "bias" in options)
+        attention.backward(problem, output, statistics, query, lse_grad, "bias" in options)
 
 
 def main(chip, *cases):

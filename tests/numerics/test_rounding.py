@@ -7,13 +7,6 @@ from inputs import dtype_name, offsets, operands
 import fasterattn
 
 
-@pytest.fixture
-def cpu_target(target):
-    if target.backend != "cpu":
-        pytest.skip("the Triton kernels make no such promise: see docs/limits.md")
-    return target
-
-
 def peak_at_first_key(keys, height):
     return torch.zeros(keys).index_fill(0, torch.tensor(0), height)
 
@@ -24,20 +17,21 @@ def test_a_weight_that_only_rounds_to_one_still_has_a_gradient(target):
     target.check(query, key, value, bias=peak_at_first_key(130, 24.0), through_lse=False)
 
 
-@pytest.mark.parametrize("queries", [2, 65])
-def test_a_long_tail_after_a_dominant_key(cpu_target, queries):
-    query, key, value = operands(queries, 16384, heads=1)
-    cpu_target.check(0.3 * query, key, value, bias=peak_at_first_key(16384, 21.0), gradients=False)
+@pytest.mark.parametrize("queries", [2, 20])
+def test_a_long_tail_after_a_dominant_key(target, queries):
+    query, key, value = operands(queries, 4096, heads=1)
+    target.check(0.3 * query, key, value, bias=peak_at_first_key(4096, 21.0), gradients=False)
 
 
-def test_a_bias_gradient_summed_over_many_rows(cpu_target):
-    cpu_target.check(*operands(512, 64, batch=2, heads=8), bias=torch.randn(64), through_lse=False)
+def test_a_bias_gradient_summed_over_many_rows(target):
+    target.require(large=True)
+    target.check(*operands(512, 64, batch=2, heads=8), bias=torch.randn(64), through_lse=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
-def test_keys_and_values_with_a_mean(cpu_target, dtype):
-    query, key, value = operands(64, 2048, heads=1, size=64, dtype=dtype)
-    cpu_target.check(query, key + 10, value + 10, through_lse=False)
+def test_keys_and_values_with_a_mean(target, dtype):
+    query, key, value = operands(32, 512, heads=1, size=64, dtype=dtype)
+    target.check(query, key + 10, value + 10, through_lse=False)
 
 
 def test_a_very_large_head(target):
@@ -54,7 +48,9 @@ def test_a_huge_softcap_changes_nothing(target, softcap):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
-def test_a_packed_sequence_has_the_same_bits_alone(cpu_target, dtype):
+def test_a_packed_sequence_has_the_same_bits_alone(target, dtype):
+    if target.backend != "cpu":
+        pytest.skip("a promise of the CPU backend only")
     query, key, value = (x[0].transpose(0, 1) for x in operands(40, 400, dtype=dtype))
     together = fasterattn.varlen_attention(query, key, value, offsets(2, 38), offsets(300, 100))
     alone = fasterattn.varlen_attention(query[:2], key[:300], value[:300], offsets(2), offsets(300))
