@@ -10,7 +10,7 @@ from fasterattn._bench.case import OURS
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 
-SECONDS_EACH = 6
+SECONDS_EACH = {"sweep": 1.5, "scaling": 1.5, "avx2": 3}  # the other suites get 8
 
 CASES = [
     pytest.param(
@@ -26,7 +26,7 @@ CASES = [
 def test_case(benchmark, results, suite, case):
     trial = Trial(case)
     benchmark.group = suite
-    rounds = trial.rounds_within(SECONDS_EACH)
+    rounds = trial.rounds_within(SECONDS_EACH.get(suite, 8))
     benchmark.pedantic(trial.contest.contenders[OURS], setup=trial.run_round, rounds=rounds)
     benchmark.extra_info["contenders"] = trial.results()
     results += [{"suite": suite, **result} for result in trial.results()]

@@ -89,13 +89,18 @@ def compare(
         output_grad = output_grad * judged[..., None]
     lse_grad = torch.randn(judged.shape, generator=generator).to(ours[1]) * judged * through_lse
 
-    def results(pair: tuple[Tensor, Tensor], inputs: dict[str, Any]) -> dict[str, Tensor]:
+    def results(
+        pair: tuple[Tensor, Tensor], inputs: dict[str, Any], gain: int = 1
+    ) -> dict[str, Tensor]:
         found = {"output": pair[0][judged], "lse": pair[1][judged]}
         if gradients:
             names = [name for name in _DIFFERENTIABLE if inputs.get(name) is not None]
             seeds = output_grad.to(pair[0].dtype), lse_grad.to(pair[1].dtype)
+            seeds = seeds if gain == 1 else (gain * seeds[0], gain * seeds[1])
             grads = torch.autograd.grad(pair, [inputs[name] for name in names], seeds)
-            found |= {f"{name} gradient": grad for name, grad in zip(names, grads, strict=True)}
+            found |= {
+                f"{name} gradient": grad / gain for name, grad in zip(names, grads, strict=True)
+            }
         return found
 
     mine = results(ours, given)
@@ -106,8 +111,11 @@ def compare(
         narrow = _cast(given, torch.float32)
         rough = results(_unfused(_seeded(lambda: _describe(narrow)), kept), narrow)
         ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
-        # Twice, as the oracle is then as far from the truth as the kernel.
-        plain = {name: x + 2 * ratio * (rough[name] - x) for name, x in exact.items()}
+        # That misses a weight which is 1 in float32 only. Tripled seeds round such a row afresh.
+        again = results(_unfused(_seeded(lambda: _describe(given)), kept), given, gain=3)
+        for name, x in exact.items():
+            noise = torch.maximum(ratio * (rough[name] - x).abs(), (again[name] - x).abs())
+            plain[name] = x + 2 * noise  # the oracle is as far from the truth as the kernel
     return [
         deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
         for name in mine

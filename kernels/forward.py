@@ -69,7 +69,9 @@ def _attend(
             state, weights, rescale = softmax.update(call, state, scores)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
-            sums = add_product(sums * rescale[:, None], weights, load_tile(call.value, tile.keys), spec)
+            sums = add_product(
+                sums * rescale[:, None], weights, load_tile(call.value, tile.keys), spec
+            )
 
     if partials is None:
         _finish(call, region, rows, output, state, sums, spec)

@@ -17,10 +17,11 @@ def test_a_weight_that_only_rounds_to_one_still_has_a_gradient(target):
     target.check(query, key, value, bias=peak_at_first_key(130, 24.0), through_lse=False)
 
 
-@pytest.mark.parametrize("queries", [2, 20])
-def test_a_long_tail_after_a_dominant_key(target, queries):
-    query, key, value = operands(queries, 4096, heads=1)
-    target.check(0.3 * query, key, value, bias=peak_at_first_key(4096, 21.0), gradients=False)
+def test_a_long_tail_after_a_dominant_key(target):
+    # Enough queries that the keys are not split into pieces, each of which would start afresh.
+    queries, keys = (20, 4096) if target.interpreted else (65, 16384)
+    query, key, value = operands(queries, keys, heads=1)
+    target.check(0.3 * query, key, value, bias=peak_at_first_key(keys, 21.0), gradients=False)
 
 
 def test_a_bias_gradient_summed_over_many_rows(target):
@@ -62,3 +63,10 @@ def test_a_strided_bias_large_enough_to_be_compacted(target, dtype):
     target.require(large=True)
     bias = torch.randn(90, 600, 3).to(dtype).permute(2, 0, 1)
     target.check(*operands(90, 600, batch=2, heads=3), bias=bias, top_k=50)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=dtype_name)
+def test_one_key_that_all_but_outweighs_the_sink(target, dtype):
+    bias = 20 + torch.randn(40, 1, dtype=dtype)
+    inputs = operands(40, 1, heads=1, dtype=dtype)
+    target.check(*inputs, bias=bias, sinks=torch.zeros(1, dtype=dtype), through_lse=False)
