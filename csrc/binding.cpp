@@ -15,15 +15,13 @@ namespace fasterattn {
 namespace {
 
 // The fields of the Python Problem, in order. The names are compared at import.
-#define FASTERATTN_FIELDS(X)                                                                      \
-  X(query)                                                                                        \
-  X(key)                                                                                          \
-  X(value)                                                                                        \
-  X(mask)                                                                                         \
-  X(bias)                                                                                         \
-  X(sinks) X(alibi_slopes) X(seed) X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap)  \
-      X(dropout_p) X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns) X(query_starts) \
-          X(key_starts) X(max_queries) X(max_keys)
+// clang-format off
+#define FASTERATTN_FIELDS(X)                                                   \
+  X(query) X(key) X(value) X(mask) X(bias) X(sinks) X(alibi_slopes) X(seed)    \
+  X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap) X(dropout_p)   \
+  X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)               \
+  X(query_starts) X(key_starts) X(max_queries) X(max_keys)
+// clang-format on
 
 enum class Field {
 #define FASTERATTN_ENUMERATE(name) name,
