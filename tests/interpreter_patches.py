@@ -1,7 +1,8 @@
 """Makes Triton's interpreter (3.6 to 3.9) fit to test with. Importing this module applies it.
 
-As shipped, it computes garbage in bfloat16, lets any address be read or written, and spends
-most of its time on bookkeeping. These patches use Triton's private names.
+As shipped, it computes garbage in bfloat16, rounds a product's elements by their place, lets any
+address be read or written, and spends most of its time on bookkeeping. These patches use Triton's
+private names.
 """
 
 import dataclasses
@@ -67,9 +68,17 @@ def _binary(binary, builder, left, right, operation):
     return TensorHandle(result, tl.int1) if result.dtype == bool else _narrow(result)
 
 
-@_wraps(InterpreterBuilder, "create_dot")
-def _dot(dot, builder, left, right, *rest):
-    return dot(builder, _widen(left), _widen(right), *rest)
+# The kernels count on a matrix unit to sum every element of a product in the same order, so that
+# equal keys tie and a transposed tile has the same scores. Some BLAS kernels under matmul do not.
+
+
+def _dot(builder, left, right, accumulator, *_):
+    operands = (np.ascontiguousarray(_widen(x).data, accumulator.data.dtype) for x in (left, right))
+    product = np.einsum("ik,kj->ij", *operands)
+    return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
+
+
+InterpreterBuilder.create_dot = _dot
 
 
 # Every access that is not masked off must stay inside one of the kernel's arguments.
