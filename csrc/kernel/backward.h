@@ -160,7 +160,8 @@ class BackwardWorker {
         // A row's only key is its mean, and has a gradient of exactly 0. The two sums differ by
         // rounding alone, which must not be taken for a gradient.
         Vec excess = weight_grad - mean_grad;
-        excess = (weight == 1) & (magnitude(excess) <= held.rounding[r]) ? Vec{} : excess;
+        const Integers only_rounding = (weight == 1) & (magnitude(excess) <= held.rounding[r]);
+        excess = only_rounding ? Vec{} : excess;
         // For a hidden key, dO . V is undefined.
         store(grads + at, score == -kInfinity ? Vec{} : weight * (excess + lse_grad));
       });
