@@ -146,7 +146,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("forward_if_simple", forward_if_simple);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
-  module.def("prefer_huge_pages", [](py::handle tensor) { prefer_huge_pages(view_of(tensor)); });
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "compact_bias.h"
+#include "fresh_results.h"
 #include "kernels.h"
 #include "strips.h"
 
@@ -102,6 +103,9 @@ void weights(Problem problem, const Results& results) {
 }
 
 void backward(Problem problem, const Results& results, const Gradients& gradients) {
+  for (const View& sums : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
+    start_from_zero(sums, problem.threads);
+  }
   run(&Kernels::backward, problem, results, gradients);
 }
 

@@ -78,7 +78,7 @@ struct Results {
   View statistics;  // optional
 };
 
-// Of the backward pass, in the scores' dtype, zeroed by the caller, with adjacent features.
+// Of the backward pass, in the scores' dtype. The outgoing ones are dense, with adjacent features.
 struct Gradients {
   View output, lse;  // the incoming ones, in any layout; `lse` is optional
   View query, key, value;

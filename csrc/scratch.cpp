@@ -7,10 +7,6 @@
 #include <new>
 #include <utility>
 
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 namespace fasterattn {
 namespace {
 
@@ -28,18 +24,6 @@ std::atomic<bool> poisoned{false};
 }  // namespace
 
 void poison_scratch(bool enabled) { poisoned = enabled; }
-
-void prefer_huge_pages([[maybe_unused]] const View& tensor) {
-#if defined(MADV_HUGEPAGE)
-  constexpr Index kLeastBytes = 32 << 20;  // from here on, glibc never reuses freed memory
-  constexpr Index kHugePage = 2 << 20;
-  Index bytes = bytes_of(tensor.dtype);
-  for (Index size : tensor.size) bytes *= size;
-  if (bytes < kLeastBytes) return;
-  const Index skipped = -reinterpret_cast<std::uintptr_t>(tensor.data) % kHugePage;
-  madvise(tensor.data + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-}
 
 Scratch::~Scratch() {
   while (newest_) {

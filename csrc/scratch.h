@@ -26,10 +26,6 @@ class Scratch {
   std::size_t spare_bytes_ = 0;
 };
 
-// For a fresh, dense tensor that is about to be written. A large one comes straight from the
-// system, and faulting it in by 4 KB pages can take as long as computing it.
-void prefer_huge_pages(const View& tensor);
-
 // For tests: fill fresh scratch with NaN, so that reading it before writing it shows.
 void poison_scratch(bool enabled);
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
 
-from fasterattn import _ops, backends
+from fasterattn import _ops, _saving, backends
 from fasterattn._checks import LEARNED_SLOPES
 from fasterattn._differentiable import differentiable, first_order_only, refuse_second_order
 from fasterattn._eager import is_plain
-from fasterattn._problem import Problem, score_dtype
+from fasterattn._problem import Problem, rounded_output, score_dtype
 from fasterattn.backends.reference import per_query_head, without_autocast
 
 _BIAS, _SINKS, _SLOPES = (
@@ -18,8 +19,11 @@ _BIAS, _SINKS, _SLOPES = (
 
 
 def attention(backend: str, problem: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
-    if not with_lse and not _needs_grad(problem) and is_plain(problem):
-        return backends.kernels(backend).forward(problem, False)
+    if not with_lse and is_plain(problem):
+        if not _needs_grad(problem):
+            return backends.kernels(backend).forward(problem, False)
+        if not _learns_logits(problem):
+            return FasterAttention.apply(*problem[:3], backend, problem), None
     output, lse, _, _ = _call_attention(backend, *problem)
     return output, lse if with_lse else None
 
@@ -35,19 +39,41 @@ def _needs_grad(problem: Problem) -> bool:
         problem.query.requires_grad
         or problem.key.requires_grad
         or problem.value.requires_grad
-        or (problem.bias is not None and problem.bias.requires_grad)
-        or (problem.sinks is not None and problem.sinks.requires_grad)
+        or _learns_logits(problem)
     )
+
+
+def _learns_logits(problem: Problem) -> bool:
+    bias, sinks = problem.bias, problem.sinks
+    return (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
+
+
+class FasterAttention(_SingleLevelFunction):
+    """The usual training call, at half the operator's overhead: three gradients and one result."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _, _, _, ctx.backend, problem = arguments  # autograd is shown the three operands
+        output, statistics = backends.kernels(ctx.backend).forward(problem, True)
+        assert statistics is not None
+        _saving.save(ctx, problem, output, statistics)
+        return rounded_output(problem, output)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        problem, output, statistics = _saving.restore(ctx)
+        saved = output, statistics, output_grad, None, False
+        if torch.is_grad_enabled() or not is_plain((*saved, *problem)):
+            return *_call_backward(ctx.backend, *saved, *problem)[:3], None, None
+        return *backends.kernels(ctx.backend).backward(problem, *saved)[:3], None, None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], result: Tensor, statistics: Tensor) -> None:
     # The argument checks miss this under vmap, whose tensors never say that they need a gradient.
     if ctx.needs_input_grad[_SLOPES]:
         raise ValueError(LEARNED_SLOPES)
-    ctx.backend, *fields = inputs
-    ctx.scalars = [None if isinstance(field, Tensor) else field for field in fields]
-    tensors = [field if isinstance(field, Tensor) else None for field in fields]
-    ctx.save_for_backward(result, statistics, *tensors)
+    ctx.backend = inputs[0]
+    _saving.save(ctx, inputs[1:], result, statistics)
     ctx.set_materialize_grads(False)
 
 
@@ -60,12 +86,6 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ..
 def _save_weights(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
     _save(ctx, inputs, *results)
     ctx.mark_non_differentiable(results[1])
-
-
-def _saved(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
-    result, statistics, *tensors = ctx.saved_tensors
-    fields = [s if t is None else t for t, s in zip(tensors, ctx.scalars, strict=True)]
-    return Problem(*fields), result, statistics
 
 
 def _input_grads(**grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -83,7 +103,7 @@ def _sink_grads(problem: Problem, statistics: Tensor, row_grad: Tensor) -> Tenso
 def _attention_grads(
     ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    problem, output, statistics = _saved(ctx)
+    problem, output, statistics = _saving.restore(ctx)
     if output_grad is None:
         output_grad = torch.zeros_like(output, dtype=problem.query.dtype)
     bias = problem.bias if ctx.needs_input_grad[_BIAS] else None
@@ -113,7 +133,7 @@ def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> t
     """In plain torch: the weights are in memory, so there is nothing to recompute."""
     if weights_grad is None:
         return _input_grads()
-    problem, weights, statistics = _saved(ctx)
+    problem, weights, statistics = _saving.restore(ctx)
     dtype = score_dtype(weights.dtype)
     weighted = weights.to(dtype) * weights_grad
     row_grad = -weighted.sum(-1, keepdim=True)

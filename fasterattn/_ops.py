@@ -17,6 +17,7 @@ from fasterattn._problem import (
     empty_output,
     empty_statistics,
     empty_weights,
+    rounded_output,
 )
 
 _SCHEMA_TYPES = {
@@ -39,9 +40,8 @@ def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, T
     output, statistics = backends.kernels(backend).forward(problem, True)
     assert statistics is not None
     lse = statistics[:, :, 0] + statistics[:, :, 1].log()
-    if output.dtype is not problem.query.dtype:
-        return empty_output(problem).copy_(output), lse, output, statistics
-    return output, lse, _nothing(output), statistics
+    rounded = rounded_output(problem, output)
+    return rounded, lse, _nothing(output) if rounded is output else output, statistics
 
 
 def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -73,8 +73,10 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
 
     A caller who transposed [B, N, H, E] on the way in can then transpose and view for free.
     """
-    batch, heads, length, _ = like.shape
+    batch, heads, length, own_width = like.shape
     if like.is_contiguous():
+        if width == own_width:
+            return torch.empty_like(like, dtype=dtype)  # the same, in half the time
         return like.new_empty(batch, heads, length, width, dtype=dtype)
     strides = like.stride()
     # An expanded axis says nothing about the layout, so it goes outermost.
@@ -92,10 +94,12 @@ def empty_output(problem: Problem, unrounded: bool = False) -> Tensor:
     error for all of a row's keys, and add up in dQ when keys and values have a mean.
     """
     dtype = score_dtype(problem.query.dtype) if unrounded else None
-    query, width = problem.query, problem.value.shape[3]
-    if query.shape[3] == width and query.is_contiguous():
-        return torch.empty_like(query, dtype=dtype)  # the same, in half the time
-    return empty_like_rows(query, width, dtype)
+    return empty_like_rows(problem.query, problem.value.shape[3], dtype)
+
+
+def rounded_output(problem: Problem, unrounded: Tensor) -> Tensor:
+    same = unrounded.dtype is problem.query.dtype
+    return unrounded if same else empty_output(problem).copy_(unrounded)
 
 
 def empty_weights(problem: Problem) -> Tensor:

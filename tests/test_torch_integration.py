@@ -331,6 +331,14 @@ def test_changing_an_input_in_place_before_backward_is_an_error(shape):
         output.sum().backward()
 
 
+def test_changing_a_mask_in_place_before_backward_is_an_error():
+    query, mask = torch.randn(1, 2, 9, 8, requires_grad=True), torch.ones(1, 1, 9, 9).bool()
+    output = attention(query, query, query, mask=mask)
+    mask.tril_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
 def test_the_kernels_call_nothing_of_torchs_attention():
     inputs = leaves(*operands())
     with torch.profiler.profile() as profile:

@@ -65,19 +65,18 @@ def backward(
     check_sequences(problem)
     threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
     sums = [empty_like_rows(x, x.shape[3], statistics.dtype) for x in problem[:3]]
-    for grad in sums:
-        extension.prefer_huge_pages(grad)
-        grad.zero_()
     bias_sums = None
     if bias is not None:
         affordable = _MOST_BIAS_COPY_ELEMENTS // max(bias.numel(), 1)
         copies = max(min(threads, len(output), affordable), 1) if len(bias) == 1 else len(bias)
-        bias_sums = statistics.new_zeros(copies, *bias.shape[1:])
+        bias_sums = statistics.new_empty(copies, *bias.shape[1:])
     grads = (output_grad, lse_grad, *sums, bias_sums)
     extension.backward(_with_adjacent_features(problem), output, statistics, grads, threads)
     if bias is not None and bias_sums is not None:
         bias_sums = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
-    query, key, value = (grad.to(problem.query.dtype) for grad in sums)
+    if problem.query.dtype is not statistics.dtype:
+        sums = [grad.to(problem.query.dtype) for grad in sums]
+    query, key, value = sums
     return Gradients(query, key, value, bias_sums)
 
 

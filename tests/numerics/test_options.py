@@ -6,6 +6,8 @@ import pytest
 import torch
 from inputs import DTYPES, dtype_name, operands
 
+from fasterattn import attention
+
 L, S = 70, 130
 
 
@@ -104,3 +106,18 @@ def test_grouped_heads_with_a_mask_for_each_query_head(target, top_k, queries):
     mask = random_mask(2, 4, queries, S)
     mask[:, 0, :, :64], mask[:, 1, :, :64], mask[:, 2:, :, 64:128] = False, True, False
     target.check(*operands(queries, S, batch=2, heads=4, key_heads=2), mask=mask, top_k=top_k)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
+@pytest.mark.parametrize("name", ["plain", "window", "mask", "bias-hiding", "sinks", "dropout"])
+def test_a_call_without_the_lse_has_the_same_bits(target, name, dtype):
+    """`check` always asks for the lse. A call that does not takes a shorter route in autograd."""
+    inputs = [x.requires_grad_() for x in target.place(operands(L, S, dtype=dtype))]
+    options = {key: target.place(option) for key, option in OPTIONS[name]().items()}
+    output_grad, found = torch.randn_like(inputs[0]), []
+    for with_lse in (False, True):
+        torch.manual_seed(1)
+        result = attention(*inputs, **options, return_lse=with_lse, backend=target.backend)
+        output = result[0] if with_lse else result
+        found.append([output, *torch.autograd.grad(output, inputs, output_grad)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
