@@ -103,7 +103,13 @@ class DenseWorker {
   void accumulate(const RunningSoftmax& softmax, const Dropout& dropout, Index first_key,
                   const TileBits& bits) {
     Real rescale[kTile];
-    softmax.update(weights_, bits.count, rescale);
+    // Short sequences, and the ends of others, would otherwise exponentiate mostly hidden keys.
+    constexpr int kFewKeys = kTile / 4;
+    if (!bits.full && bits.any_of(0, bits.count) >> kFewKeys == 0) {
+      softmax.update<kFewKeys>(weights_, bits.count, rescale);
+    } else {
+      softmax.update<kTile>(weights_, bits.count, rescale);
+    }
     for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
       FASTERATTN_UNROLL
       for (int at = 0; at < kTile; at += kLanes) {

@@ -1,6 +1,8 @@
 // Softmax: over tiles as they come, over a whole row at once, and its last step for either.
 #pragma once
 
+#include <algorithm>
+
 #include "kernel/matrix.h"
 #include "simd/math.h"
 
@@ -54,17 +56,18 @@ inline RowStatistics exponentiate_row(Real* scores, Index count, Real threshold)
   return {largest, reduce<Sum>(total), threshold};
 }
 
-// Calls `use(at, exp(scores[at...] - largest))` along one row of a tile.
-template <class Use>
+// Calls `use(at, exp(scores[at...] - largest))` along the first kKeys of one row of a tile.
+template <int kKeys = kTile, class Use>
 FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real largest, const Use& use) {
+  constexpr int kWays = std::min(kExpWays, kKeys / kLanes);
   FASTERATTN_UNROLL
-  for (int at = 0; at < kTile; at += kExpWays * kLanes) {
-    Vec weights[kExpWays];
+  for (int at = 0; at < kKeys; at += kWays * kLanes) {
+    Vec weights[kWays];
     FASTERATTN_UNROLL
-    for (int n = 0; n < kExpWays; ++n) weights[n] = load(scores + at + n * kLanes) - largest;
+    for (int n = 0; n < kWays; ++n) weights[n] = load(scores + at + n * kLanes) - largest;
     exp_nonpositive(weights);
     FASTERATTN_UNROLL
-    for (int n = 0; n < kExpWays; ++n) use(at + n * kLanes, weights[n]);
+    for (int n = 0; n < kWays; ++n) use(at + n * kLanes, weights[n]);
   }
 }
 
@@ -93,20 +96,22 @@ struct RunningSoftmax {
     clear(sums, rows, width);
   }
 
-  // Replaces a tile's scores by exp(score - largest). `rescale` receives, for each row, the factor
-  // that brings its sums to the new largest score.
+  // Replaces a tile's scores by exp(score - largest), given that none past the first kKeys is
+  // visible. `rescale` receives, for each row, what brings its sums to the new largest score.
+  template <int kKeys>
   void update(Matrix scores, int rows, Real* rescale) const {
     for (int first = 0; first < rows; first += kLanes) {
       const int count = smaller(kLanes, rows - first);
       const Vec before = load(largest + first);
-      const Vec after = larger(
-          reduce_rows<Largest>(count, [&](int n) { return largest_lanes(scores[first + n]); }),
-          before);
+      const Vec after =
+          larger(reduce_rows<Largest>(
+                     count, [&](int n) { return largest_lanes<kKeys>(scores[first + n]); }),
+                 before);
       const Vec factor = exp_nonpositive(before - after);
       store(largest + first, after);
       store(rescale + first, factor);
       const Vec added = reduce_rows<Sum>(
-          count, [&](int n) { return exponentiate(scores[first + n], largest[first + n]); });
+          count, [&](int n) { return exponentiate<kKeys>(scores[first + n], largest[first + n]); });
       add_to_total(first, factor, added);
     }
   }
@@ -146,16 +151,18 @@ struct RunningSoftmax {
     return reduce_each<Combine>(each);
   }
 
+  template <int kKeys>
   static FASTERATTN_INLINE Vec largest_lanes(const Real* row) {
     Vec lanes = load(row);
     FASTERATTN_UNROLL
-    for (int at = kLanes; at < kTile; at += kLanes) lanes = larger(lanes, load(row + at));
+    for (int at = kLanes; at < kKeys; at += kLanes) lanes = larger(lanes, load(row + at));
     return lanes;
   }
 
+  template <int kKeys>
   static FASTERATTN_INLINE Vec exponentiate(Real* row, Real shift) {
     Vec sum;
-    exponentiate_tile_row(row, shift, [&](int at, Vec weight) {
+    exponentiate_tile_row<kKeys>(row, shift, [&](int at, Vec weight) {
       store(row + at, weight);
       sum = at == 0 ? weight : sum + weight;
     });
