@@ -10,7 +10,7 @@ from fasterattn._bench.case import OURS
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 
-SECONDS_EACH = {"sweep": 1.5, "scaling": 1.5, "avx2": 3}  # the other suites get 8
+SECONDS_EACH = {"core": 12, "avx2": 4, "sweep": 2, "scaling": 3, "models": 45}  # or else 8
 
 CASES = [
     pytest.param(

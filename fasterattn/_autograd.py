@@ -23,7 +23,7 @@ def attention(backend: str, problem: Problem, with_lse: bool) -> tuple[Tensor, T
         if not _needs_grad(problem):
             return backends.kernels(backend).forward(problem, False)
         if not _learns_logits(problem):
-            return FasterAttention.apply(*problem[:3], backend, problem), None
+            return _call_directly(*problem[:3], backend, problem), None
     output, lse, _, _ = _call_attention(backend, *problem)
     return output, lse if with_lse else None
 
@@ -155,6 +155,7 @@ def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> t
     return _input_grads(query=query_grad.to(weights.dtype), key=key_grad.to(weights.dtype), **grads)
 
 
+_call_directly = FasterAttention.apply  # type: ignore[attr-defined]
 _call_attention = differentiable(
     "FasterAttention", _ops.attention, _ops.run_attention, _save_attention, _attention_grads
 )

@@ -78,9 +78,7 @@ def compare(
     problem, wide_problem = _seeded(lambda: _describe(given)), _seeded(lambda: _describe(wide))
     scores = reference.scores(wide_problem).detach()
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
-    judged = torch.ones_like(ours[1], dtype=torch.bool)
-    if not exact_scores:
-        judged = ~_close_rows(wide_problem, scores, score_dtype(query.dtype))
+    judged = _judged_rows(wide_problem, scores, query.dtype, exact_scores)
 
     generator = torch.Generator().manual_seed(_SEED)
     if output_grad is None:
@@ -107,30 +105,38 @@ def compare(
     plain = results(_unfused(problem, kept), given)
     exact = results(reference.attention(wide_problem), wide)
     if query.dtype is torch.float64:
-        # Nothing wider shows float64's own error, so float32's is scaled down to stand for it.
         narrow = _cast(given, torch.float32)
         rough = results(_unfused(_seeded(lambda: _describe(narrow)), kept), narrow)
-        ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
-        # That misses a weight which is 1 in float32 only. Tripled seeds round such a row afresh.
+        # `rough` misses a weight that is 1 in float32 only. Tripled seeds round its row afresh.
         again = results(_unfused(_seeded(lambda: _describe(given)), kept), given, gain=3)
-        for name, x in exact.items():
-            noise = torch.maximum(ratio * (rough[name] - x).abs(), (again[name] - x).abs())
-            plain[name] = x + 2 * noise  # the oracle is as far from the truth as the kernel
+        plain = {name: _plain_float64(x, rough[name], again[name]) for name, x in exact.items()}
     return [
         deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
         for name in mine
     ]
 
 
-def check_rows(outputs: dict[str, Tensor], rows: Tensor, **given: Any) -> list[Deviation]:
+def check_rows(
+    outputs: dict[str, Tensor], rows: Tensor, exact_scores: bool = False, **given: Any
+) -> list[Deviation]:
     """Judges some `rows` of outputs that claim to be `attention(**given)`, at any size."""
     problem = select_rows(_describe(given), rows)
     wide_problem = select_rows(_describe(_cast(given, torch.float64)), rows)
     scores = reference.scores(wide_problem)
-    judged = ~_close_rows(wide_problem, scores, score_dtype(problem.query.dtype))
-    plain = _unfused(problem, reference.keep_top_k(scores, problem.top_k) != -math.inf)[0][judged]
-    exact = reference.attention(wide_problem)[0][judged]
+    kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
+    judged = _judged_rows(wide_problem, scores, problem.query.dtype, exact_scores)
+    plain, exact = _unfused(problem, kept)[0][judged], reference.attention(wide_problem)[0][judged]
+    if problem.query.dtype is torch.float64:
+        narrow = select_rows(_describe(_cast(given, torch.float32)), rows)
+        plain = _plain_float64(exact, _unfused(narrow, kept)[0][judged], plain)
     return [deviation(name, x[:, :, rows][judged], plain, exact) for name, x in outputs.items()]
+
+
+def _plain_float64(exact: Tensor, in_float32: Tensor, in_float64: Tensor) -> Tensor:
+    """Nothing wider shows float64's own error, so float32's is scaled down to stand for it."""
+    ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+    noise = torch.maximum(ratio * (in_float32 - exact).abs(), (in_float64 - exact).abs())
+    return exact + 2 * noise  # the oracle is as far from the truth as the kernel
 
 
 def _cast(given: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -193,16 +199,16 @@ def _unfused(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
     return weights @ value, lse
 
 
-def _close_rows(problem: Problem, scores: Tensor, dtype: torch.dtype) -> Tensor:
-    """[B, H, L]: rows whose selection could differ by rounding in `dtype`."""
-    if problem.top_k is None or problem.top_k >= scores.shape[-1]:
-        return scores.new_zeros(scores.shape[:-1], dtype=torch.bool)
+def _judged_rows(problem: Problem, scores: Tensor, dtype: torch.dtype, exact: bool) -> Tensor:
+    """[B, H, L]: all but the rows whose selection could differ by rounding, given `dtype`."""
+    if exact or problem.top_k is None or problem.top_k >= scores.shape[-1]:
+        return scores.new_ones(scores.shape[:-1], dtype=torch.bool)
     last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
     # A dot product's rounding follows the size of its terms, even where they cancel.
     typical_key = problem.key.detach().nan_to_num(0, 0, 0).square().mean().sqrt()
     terms = abs(problem.score_scale) * problem.query.detach().norm(dim=-1) * typical_key
-    close = last - following <= 4 * torch.finfo(dtype).eps * (last.abs() + terms)
+    close = last - following <= 4 * torch.finfo(score_dtype(dtype)).eps * (last.abs() + terms)
     close &= following != -math.inf
     if close.sum() > math.ceil(_MOST_CLOSE_ROWS * close.numel()):
         raise AssertionError(f"{int(close.sum())} of {close.numel()} rows are too close to judge")
-    return close
+    return ~close

@@ -30,6 +30,7 @@ class AttentionCase(Case):
     key_heads: int | None = None
     transposed: bool = False  # stored as [B, L, H, E], as a projection leaves them
     fill: Callable[[Tensor, Tensor, Tensor], object] | None = None  # in place of random values
+    exact_scores: bool = False  # whether `fill` leaves no rounding, so that ties can be judged
 
     def prepare(self) -> Contest:
         operands, options = self._arguments()
@@ -88,7 +89,8 @@ class AttentionCase(Case):
             }
             rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
             given: dict[str, Any] = dict(zip(("query", "key", "value"), operands, strict=True))
-            return errors_if_right(_verify.check_rows(outputs, rows, **given, **options))
+            found = _verify.check_rows(outputs, rows, self.exact_scores, **given, **options)
+            return errors_if_right(found)
 
     def _check_gradients(self) -> None:
         """On the same case with fewer heads and tokens."""

@@ -14,7 +14,7 @@ from fasterattn._extension import extension
 _LEAST_SAMPLE_SECONDS = 2e-3  # a shorter call is repeated, so that the clock does not show
 _MOST_WARMED_SECONDS = 0.25
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
-_SATURATE_STEPS = 200_000
+_SATURATE_STEPS = 500_000
 _BANDWIDTH_BYTES = 256 * 2**20  # beyond the last-level cache of most machines
 
 
@@ -62,11 +62,14 @@ class Trial:
         return self.results()
 
     def _measure_ceilings(self) -> None:
-        like, start = torch.empty(0, dtype=self.case.dtype), time.perf_counter()
+        like = torch.empty(0, dtype=self.case.dtype)
+        # A buffer of the operands' own size is read from whichever cache they would fit in.
+        for memory in (self._far_memory, self._far_memory[: int(self.contest.bytes) // 4]):
+            rate = memory.nbytes / min(_seconds(memory.sum) for _ in range(2))
+            self._bytes_per_second = max(self._bytes_per_second, rate)
+        start = time.perf_counter()  # the sums have woken every thread
         flops = extension.saturate(like, torch.get_num_threads(), _SATURATE_STEPS)
         self._flops_per_second = max(self._flops_per_second, flops / (time.perf_counter() - start))
-        rate = _BANDWIDTH_BYTES / _seconds(self._far_memory.sum)
-        self._bytes_per_second = max(self._bytes_per_second, rate)
 
     def results(self) -> list[dict[str, Any]]:
         """One record for each contender, ours first."""
