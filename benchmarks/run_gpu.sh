@@ -29,12 +29,13 @@ sections=("$@")
 [ $# -gt 0 ] || sections=(build check dense masks top_k decode compiled tests)
 
 # Runs a command for at most its share of the time; or, if sections were named, for all that is left.
+# Interrupted, pytest still reports the failures so far.
 within() {
   local share=$1 left=$((total_seconds - SECONDS))
   shift
   if [ "$named" -gt 0 ] || [ "$share" -gt "$left" ]; then share=$left; fi
   [ "$share" -gt 0 ] || return 124
-  timeout --kill-after 5 "$share" "$@"
+  timeout --signal INT --kill-after 10 "$share" "$@"
 }
 
 run_section() {

@@ -16,6 +16,7 @@ from fasterattn import _problem
 
 TILE = tl.constexpr(_problem.TILE)
 FULL_TILE = tl.constexpr(_problem.FULL_TILE)
+EMPTY_TILE = tl.constexpr(-2)
 _SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
 _WIDE_STRIDE = 2**22  # below it, 256 lines and 256 columns together stay within an int32
 
@@ -35,7 +36,10 @@ class View(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """For each line of TILE x TILE tiles, those that are not empty, by rising index."""
+    """For each line of TILE x TILE tiles, those that are not empty, by rising index.
+
+    If each line is of one kind throughout, `spans` holds that kind, and there are no entries.
+    """
 
     spans: View  # [B, H, lines, 2]: where a line's entries start and stop in:
     indices: Any  # int32 [entries]: the tile's place along the line

@@ -64,8 +64,7 @@ def backward(
 
     plan = make_plan(problem, statistics.contiguous())
     parts, by_column = selection.regions(plan), plan.tiles(by_column=True)
-    if lse_grad is not None:
-        plan = plan.with_fields(lse_grad=lse_grad.contiguous())
+    lse_grad = None if lse_grad is None else lse_grad.contiguous()
     upstream = Upstream(
         view(output), view(output_grad), new_pairs(statistics), new_pairs(statistics)
     )
@@ -75,7 +74,9 @@ def backward(
         key, value = (torch.zeros_like(grad, dtype=torch.float32) for grad in (key, value))
     bias_sums = None if bias is None else bias_grad.new_sums(problem, bias, add=len(parts) > 1)
 
-    for part in selection.selected(plan, parts, rank=False):
+    for selected in selection.selected(plan, parts, rank=False):
+        # Only now, so that the selection runs the very kernel that the forward pass compiled.
+        part = selected.with_fields(lse_grad=lse_grad)
         tiling = part.tiling("query_grad")
         part.launch(query_grad, (part.row_programs(tiling),), tiling, upstream, view(query))
         tiling, results = part.tiling("key_grad"), (view(key), view(value))

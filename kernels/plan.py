@@ -31,6 +31,7 @@ MOST_SPLITS = 64  # one program merges a row's pieces in registers
 _MOST_DECODED = 16  # queries in a sequence; up to here the smallest tile holds them all
 _PROGRAMS_PER_PROCESSOR = 4  # enough to hide memory latency, and to even out the last wave
 _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and merging
+_FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
 _SMALLEST_FOLDED_SCALE = 2.0**-100  # below this, the scale times log2(e) may round to 0
 
 
@@ -72,7 +73,9 @@ class Plan(NamedTuple):
             keys = min(keys, TILE)
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel != "selection" and query.dtype is torch.float32 and _tf32_is_allowed()
-        precision = "tf32" if allow_tf32 else tuning.architecture().exact_products
+        chip = tuning.architecture()
+        exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
+        precision = chip.fast_products if allow_tf32 else exact
         spec = _constant(
             Spec(
                 rows, keys, fold, kernel == "key_grad", self.unscaled, self.top_k is not None,

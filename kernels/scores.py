@@ -38,10 +38,13 @@ def per_key(vector: tl.tensor, spec: Spec) -> tl.tensor:
 @triton.jit
 def pair_products(of_rows: tl.tensor, of_keys: tl.tensor, spec: Spec) -> tl.tensor:
     """The dot product of each row's vector with each key's, in the tile's orientation."""
-    if spec.transposed:
-        return tl.dot(of_keys, tl.trans(of_rows), input_precision=spec.precision)
-    else:
+    if not spec.transposed:
         return tl.dot(of_rows, tl.trans(of_keys), input_precision=spec.precision)
+    elif of_rows.dtype == tl.float32 and spec.precision == "tf32x3":
+        # Swapping the operands would reorder the three passes, and so change some last bits.
+        return tl.trans(tl.dot(of_rows, tl.trans(of_keys), input_precision=spec.precision))
+    else:
+        return tl.dot(of_keys, tl.trans(of_rows), input_precision=spec.precision)
 
 
 @triton.jit

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from fasterattn._problem import Problem
 from fasterattn._tile_bits import tile_count
-from fasterattn.kernels.arguments import FULL_TILE, TILE, Tiles, View, broadcast_view
+from fasterattn.kernels.arguments import EMPTY_TILE, FULL_TILE, TILE, Tiles, View, broadcast_view
 from fasterattn.kernels.memory import line_pointers
 
-_EMPTY_TILE = tl.constexpr(-2)
+_MOST_TILES = 2**28  # a walk takes up to 4 steps in each, and counts them in an int32
 _LISTED_AT_ONCE = tl.constexpr(256)  # one pass covers a line of 16k tokens
 
 
 class Classified(NamedTuple):
     """A mask by tile. An axis along which the mask repeats has size 1."""
 
-    kinds: Tensor  # int32 [B, H, tile rows, tile columns]: also _EMPTY_TILE
+    kinds: Tensor  # int32 [B, H, tile rows, tile columns]: also EMPTY_TILE
     patterns: Tensor  # int64 [tiles, TILE]; written only for the tiles that are mixed
 
 
@@ -29,6 +29,7 @@ def classify(mask: Tensor) -> Classified:
         if mask.stride(axis) == 0:
             mask = mask.narrow(axis, 0, 1)
     batch, heads, queries, keys = mask.shape
+    _check_count(batch * heads * tile_count(queries) * tile_count(keys))
     kinds = mask.new_empty(batch, heads, tile_count(queries), tile_count(keys), dtype=torch.int32)
     patterns = mask.new_empty(kinds.numel(), TILE.value, dtype=torch.int64)
     # A single row or column stands for a whole tile of them.
@@ -41,8 +42,9 @@ def classify(mask: Tensor) -> Classified:
 def list_classified(mask: Classified, length: int, by_column: bool) -> Tiles:
     """`length` is the number of tokens along a line of tiles."""
     kinds = mask.kinds.mT if by_column else mask.kinds
-    batch, heads, lines, _ = kinds.shape
-    count = tile_count(length)
+    batch, heads, lines, count = kinds.shape
+    if count < tile_count(length):  # as for padding by column: a list would grow with L x S
+        return Tiles(broadcast_view(kinds, 1), None, None, mask.patterns)
     spans = kinds.new_empty(batch, heads, lines, 2)
     indices, listed = (kinds.new_empty(batch * heads * lines * count) for _ in range(2))
     tiles = Tiles(broadcast_view(spans, 2), indices, listed, mask.patterns)
@@ -54,6 +56,7 @@ def list_classified(mask: Classified, length: int, by_column: bool) -> Tiles:
 def list_sparse(problem: Problem, by_column: bool) -> Tiles:
     """A SparseMask is listed by row already. Listing it by column sorts its visible tiles."""
     offsets, indices, kinds, patterns = problem.tiles()
+    _check_count(len(indices))
     if by_column:
         batch, heads, stops = offsets.shape
         columns, device = tile_count(problem.key.shape[2]), offsets.device
@@ -67,6 +70,14 @@ def list_sparse(problem: Problem, by_column: bool) -> Tiles:
         offsets = torch.searchsorted(column, firsts + torch.arange(columns + 1, device=device))
         indices, kinds = row[order].int(), kinds[order]
     return Tiles(broadcast_view(offsets.unfold(2, 2, 1), 2), indices, kinds, patterns)
+
+
+def _check_count(tiles: int) -> None:
+    if tiles > _MOST_TILES:
+        raise ValueError(
+            f'backend="triton" takes a mask or shared bias of up to {_MOST_TILES} tiles of '
+            f"{TILE.value} x {TILE.value}, got {tiles}"
+        )
 
 
 @triton.jit(do_not_specialize=["heads", "queries"])
@@ -88,7 +99,7 @@ def _classify(
 
     seen = tl.sum(visible.to(tl.int32))
     area = tl.sum((rows < queries).to(tl.int32)) * tl.sum((keys < mask.width).to(tl.int32))
-    kind = tl.where(seen == 0, _EMPTY_TILE, tl.where(seen == area, FULL_TILE, tile))
+    kind = tl.where(seen == 0, EMPTY_TILE, tl.where(seen == area, FULL_TILE, tile))
     tl.store(kinds + tile, kind)
     if kind == tile:
         words = tl.sum(visible.to(tl.int64) << lanes[None, :].to(tl.int64), 1)
@@ -105,8 +116,8 @@ def _list(kinds: View, heads: tl.tensor, lines: tl.tensor, count: tl.tensor, til
     for start in range(0, count, _LISTED_AT_ONCE):
         indices = start + tl.arange(0, _LISTED_AT_ONCE)
         pointers = source + indices.to(tl.int64) * kinds.column_stride
-        kind = tl.load(pointers, indices < count, other=_EMPTY_TILE)
-        wanted = kind != _EMPTY_TILE
+        kind = tl.load(pointers, indices < count, other=EMPTY_TILE)
+        wanted = kind != EMPTY_TILE
         entries = stop + tl.cumsum(wanted.to(tl.int32), 0) - 1
         tl.store(tiles.indices + entries, indices, wanted)
         tl.store(tiles.kinds + entries, kind, wanted)

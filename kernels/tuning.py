@@ -30,11 +30,12 @@ class Architecture(NamedTuple):
     name: str  # of its table
     processors: int
     exact_products: str  # the fastest `input_precision` that keeps float32's accuracy
+    fast_products: str  # the one to use if torch allows TF32
     rows_ranked_together: int = 1
 
 
 # The interpreter pays for each operation and not for each element, so it ranks many rows at once.
-_INTERPRETER = Architecture("sm_90", 2, "ieee", rows_ranked_together=128)
+_INTERPRETER = Architecture("sm_90", 2, "tf32x3", "tf32", rows_ranked_together=128)
 
 
 def architecture() -> Architecture:
@@ -50,10 +51,11 @@ def _architecture_of(device: Any) -> Architecture:
     target, properties = driver.get_current_target(), driver.utils.get_device_properties(device)
     processors = properties["multiprocessor_count"]
     if target.backend == "hip":
-        return Architecture("gfx942", processors, "ieee")
+        fast = "tf32" if target.arch == "gfx942" else "ieee"  # Triton refuses it on the others
+        return Architecture("gfx942", processors, "ieee", fast)
     # sm_86 has the least shared memory of the NVIDIA tables, so it serves the unlisted chips.
     name = f"sm_{target.arch}" if f"sm_{target.arch}" in tables() else "sm_86"
-    return Architecture(name, processors, "tf32x3")
+    return Architecture(name, processors, "tf32x3", "tf32")
 
 
 @functools.cache

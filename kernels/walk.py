@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import FULL_TILE, TILE, Call, Region, Spec
+from fasterattn.kernels.arguments import EMPTY_TILE, FULL_TILE, TILE, Call, Region, Spec
 from fasterattn.kernels.blocks import Area, Keys, Rows
 from fasterattn.kernels.memory import line_pointers
 
@@ -16,6 +16,7 @@ class Walk(NamedTuple):
     first: tl.tensor
     stop: tl.tensor
     origin: tl.tensor
+    kind: tl.tensor  # of every tile, unless they are listed
 
 
 @triton.jit
@@ -34,7 +35,10 @@ def key_walk_within(
         return _even_walk(first, stop, area.first_key, spec.keys)
     else:
         span = line_pointers(call.tiles.spans, area.batch, rows.head, rows.first // TILE)
-        return _listed_walk(call, span, first, stop, region.keys, spec.keys)
+        if call.tiles.indices is None:
+            return _uniform_walk(tl.load(span), first, stop, spec.keys)
+        else:
+            return _listed_walk(call, span, first, stop, region.keys, spec.keys)
 
 
 @triton.jit
@@ -48,7 +52,10 @@ def row_walk(
         return _even_walk(first, stop, area.row_origin, spec.rows)
     else:
         span = line_pointers(call.tiles.spans, area.batch, head, keys.start // TILE)
-        return _listed_walk(call, span, first, stop, region.queries, spec.rows)
+        if call.tiles.indices is None:
+            return _uniform_walk(tl.load(span), first, stop, spec.rows)
+        else:
+            return _listed_walk(call, span, first, stop, region.queries, spec.rows)
 
 
 @triton.jit
@@ -56,7 +63,7 @@ def own_share(walk: Walk) -> Walk:
     """This program's piece of a walk that is split along grid axis 1."""
     each = tl.cdiv(walk.stop - walk.first, tl.num_programs(1))
     first = walk.first + tl.program_id(1) * each
-    return Walk(first, tl.minimum(first + each, walk.stop), walk.origin)
+    return Walk(first, tl.minimum(first + each, walk.stop), walk.origin, walk.kind)
 
 
 @triton.jit
@@ -66,6 +73,8 @@ def step_at(call: Call, walk: Walk, step: tl.tensor, spec: Spec) -> tuple[tl.ten
     step = tl.cast(step, tl.int32)  # the interpreter counts in Python's ints
     if not spec.has_tiles:
         return walk.origin + step * lanes, tl.full([], FULL_TILE, tl.int32)
+    elif call.tiles.indices is None:
+        return step * lanes, walk.kind
     else:
         entry, within = step // (TILE // lanes), step % (TILE // lanes)
         start = tl.load(call.tiles.indices + entry) * TILE + within * lanes
@@ -75,7 +84,14 @@ def step_at(call: Call, walk: Walk, step: tl.tensor, spec: Spec) -> tuple[tl.ten
 @triton.jit
 def _even_walk(first: tl.tensor, stop: tl.tensor, origin: tl.tensor, lanes: tl.constexpr) -> Walk:
     begin = (first - origin) // lanes
-    return Walk(begin, tl.where(first < stop, tl.cdiv(stop - origin, lanes), begin), origin)
+    end = tl.where(first < stop, tl.cdiv(stop - origin, lanes), begin)
+    return Walk(begin, end, origin, FULL_TILE)
+
+
+@triton.jit
+def _uniform_walk(kind: tl.tensor, first: tl.tensor, stop: tl.tensor, lanes: tl.constexpr) -> Walk:
+    even = _even_walk(first, tl.where(kind == EMPTY_TILE, first, stop), 0, lanes)
+    return Walk(even.first, even.stop, 0, kind)
 
 
 @triton.jit
@@ -95,7 +111,7 @@ def _listed_walk(
     if stop < length:
         end = _first_entry_from(call.tiles.indices, begin, end, tl.cdiv(stop, TILE))
     end = tl.where(first < stop, end, begin)
-    return Walk(begin * (TILE // lanes), end * (TILE // lanes), 0)
+    return Walk(begin * (TILE // lanes), end * (TILE // lanes), 0, FULL_TILE)
 
 
 @triton.jit

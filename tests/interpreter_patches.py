@@ -1,8 +1,8 @@
 """Makes Triton's interpreter (3.6 to 3.9) fit to test with. Importing this module applies it.
 
-As shipped, it computes garbage in bfloat16, rounds a product's elements by their place, lets any
-address be read or written, and spends most of its time on bookkeeping. These patches use Triton's
-private names.
+As shipped, it computes garbage in bfloat16, ignores TF32, rounds a product's elements by their
+place, lets any address be read or written, and spends most of its time on bookkeeping. These
+patches use Triton's private names.
 """
 
 import dataclasses
@@ -69,12 +69,34 @@ def _binary(binary, builder, left, right, operation):
 
 
 # The kernels count on a matrix unit to sum every element of a product in the same order, so that
-# equal keys tie and a transposed tile has the same scores. Some BLAS kernels under matmul do not.
+# equal keys tie. Some of the BLAS kernels under numpy's matmul do not.
 
 
-def _dot(builder, left, right, accumulator, *_):
-    operands = (np.ascontiguousarray(_widen(x).data, accumulator.data.dtype) for x in (left, right))
-    product = np.einsum("ik,kj->ij", *operands)
+def _product(left, right):
+    return np.einsum("ik,kj->ij", *(np.ascontiguousarray(x, np.float32) for x in (left, right)))
+
+
+def _tf32(values, rounding=0):
+    bits = (np.ascontiguousarray(values).view(np.uint32) + rounding) & 0xFFFFE000
+    return np.where(np.isnan(values), values, bits.view(np.float32))
+
+
+def _three_tf32_products(left, right):
+    """As Triton compiles `tf32x3`: each operand is a rounded part plus a rest."""
+    big_left, big_right = _tf32(left, 0x1000), _tf32(right, 0x1000)
+    rest_left, rest_right = _tf32(left - big_left), _tf32(right - big_right)
+    rests = _product(np.hstack([rest_left, big_left]), np.vstack([big_right, rest_right]))
+    return _product(big_left, big_right) + np.where(np.isnan(rests), 0, rests)
+
+
+def _dot(builder, left, right, accumulator, precision, *_):
+    operands = _widen(left).data, _widen(right).data
+    if left.dtype.scalar != tl.float32 or precision.name == "IEEE":
+        product = _product(*operands)
+    elif precision.name == "TF32":
+        product = _product(*map(_tf32, operands))
+    else:
+        product = _three_tf32_products(*operands)
     return TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
 

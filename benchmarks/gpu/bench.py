@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders import CONTENDERS, OURS, Call
+from contenders import CONTENDERS, OURS, Call, forced_backend
 from rehearsal import device_for
 from torch import Tensor
 from workloads import SECTIONS, Workload, timed_pass
@@ -34,8 +34,10 @@ def measure(case: Workload, device: str) -> list[Result]:
                 call = CONTENDERS[name](case, operands, options)
                 if name == OURS and not backward:
                     _check(call, operands, options)
-                record["seconds"] = timed_pass(call, operands, backward)
-                record["peak_bytes"] = None if backward or device == "cpu" else _peak_bytes(call)
+                with forced_backend(name):
+                    record["seconds"] = timed_pass(call, operands, backward)
+                    if not backward and device != "cpu":
+                        record["peak_bytes"] = _peak_bytes(call)
             except Exception as error:  # a peer refuses some cases, and runs out of memory in some
                 record["failure"] = f"{type(error).__name__}: {error}"[:300]
             records[name] = record

@@ -1,5 +1,6 @@
 """fasterattn and its peers. Each is set up for a workload, and returns the call to time."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,11 @@ from fasterattn._bench import peers
 
 OURS = "fasterattn"
 Call = Callable[[], Tensor]
+_SDPA_BACKENDS = {
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 
 
 def ours(case: Workload, operands: list[Tensor], options: dict[str, Any]) -> Call:
@@ -22,14 +28,13 @@ def ours(case: Workload, operands: list[Tensor], options: dict[str, Any]) -> Cal
     return functools.partial(fasterattn.attention, *operands, **options, backend="triton")
 
 
-def sdpa(backend: SDPBackend, case: Workload, operands: list[Tensor], options: Any) -> Call:
-    call = peers.sdpa(*operands, options)
+def sdpa(case: Workload, operands: list[Tensor], options: dict[str, Any]) -> Call:
+    return peers.sdpa(*operands, options)
 
-    def forced() -> Tensor:
-        with sdpa_kernel(backend):
-            return call()
 
-    return forced
+def forced_backend(name: str) -> contextlib.AbstractContextManager[Any]:
+    """To be entered around a contender's timing, so that it does not pay for the switch."""
+    return sdpa_kernel(_SDPA_BACKENDS[name]) if name in _SDPA_BACKENDS else contextlib.nullcontext()
 
 
 def flex(case: Workload, operands: list[Tensor], options: dict[str, Any]) -> Call:
@@ -62,9 +67,7 @@ def _compile(function: Callable[..., Tensor], device: str) -> Callable[..., Tens
 
 CONTENDERS: dict[str, Callable[[Workload, list[Tensor], dict[str, Any]], Call]] = {
     OURS: ours,
-    "sdpa-flash": functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
-    "sdpa-cudnn": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    "sdpa-efficient": functools.partial(sdpa, SDPBackend.EFFICIENT_ATTENTION),
+    **dict.fromkeys(_SDPA_BACKENDS, sdpa),
     "flex": flex,
     "textbook": textbook,
     "textbook-compiled": compiled_textbook,

@@ -58,7 +58,8 @@ def workload(kernel: str, dtype: torch.dtype, size: int) -> Workload:
 def is_right(case: Workload, device: str) -> bool:
     """On a small copy of the case. With a mask it gets a bias too, which takes shared memory."""
     length = min(case.shape[2], _CHECKED_LENGTH)
-    case = dataclasses.replace(case, shape=(1, min(case.shape[1], 8), length, case.shape[3]))
+    heads = case.shape[1] if case.cache else min(case.shape[1], 8)  # the group picks the kernel
+    case = dataclasses.replace(case, shape=(1, heads, length, case.shape[3]))
     options: dict[str, Any] = case.options(device)
     if "mask" in options:
         options["bias"] = torch.randn(length, length, device=device)
@@ -68,7 +69,7 @@ def is_right(case: Workload, device: str) -> bool:
 
 def climb(kernel: str, entry: Entry, case: Workload, device: str, most_tries: int) -> None:
     """Changes `entry`, which is the live table's own list."""
-    from triton import OutOfResources
+    from triton import TritonError
 
     from fasterattn.kernels import tuning
 
@@ -83,7 +84,7 @@ def climb(kernel: str, entry: Entry, case: Workload, device: str, most_tries: in
         try:
             seconds = timed_pass(call, operands, backward=kernel.endswith("grad"))
             wins = seconds * _LEAST_GAIN < least and (len(tried) == 1 or is_right(case, device))
-        except (OutOfResources, RuntimeError) as error:
+        except (TritonError, RuntimeError) as error:
             print(f"  {entry}: {type(error).__name__}")
             continue
         print(f"  {entry}: {seconds * 1e3:.3f} ms{' *' if wins else ''}")

@@ -31,6 +31,7 @@ OPTIONS = {
     "plain": lambda length: {},
     "causal": lambda length: {"causal": True},
     "padding": lambda length: {"mask": torch.ones(2, 1, 1, length, dtype=torch.bool)},
+    "row_mask": lambda length: {"mask": torch.ones(length, 1, dtype=torch.bool)},
     "mask": lambda length: {"mask": torch.ones(length, length, dtype=torch.bool)},
     "sparse": lambda length: {"mask": SparseMask.longformer(length, 64)},
     "row_bias": lambda length: {"bias": torch.empty(2, 1, 1, length)},

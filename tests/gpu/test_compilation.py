@@ -38,7 +38,9 @@ def test_plain_and_causal_use_wgmma_and_do_not_spill_on_sm_90(size):
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
 
 
-@pytest.mark.parametrize("case", ["mask/bfloat16/128", "top_k/float16/64", "packed/bfloat16/64"])
+@pytest.mark.parametrize(
+    "case", ["mask/bfloat16/128", "padding/bfloat16/128", "top_k/float16/64", "packed/bfloat16/64"]
+)
 def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
     assert_matrix_loops_are_sound(compiled("sm_90", case))
 
@@ -59,6 +61,7 @@ def test_a_new_length_compiles_nothing():
         ("sm_80", "decode_everything/bfloat16/256"),
         ("sm_86", "everything/bfloat16/128"),
         ("sm_86", "plain/float32/256"),
+        ("sm_86", "row_mask/float32/8"),
         ("sm_90", "row_bias/float32/40"),
         ("sm_90", "weights/bfloat16/256"),
         ("sm_100", "padding/bfloat16/128"),

@@ -180,3 +180,30 @@ def test_cpu_tensors_need_the_interpreter():
 def test_a_missing_triton_says_what_to_install():
     process = run_python(f"import sys; sys.modules['triton'] = None; {CALL}")
     assert 'pip install "triton>=3.6"' in process.stderr
+
+
+def test_transposed_float32_tiles_repeat_the_scores(target):
+    """With scores this large, a last bit that differed would turn a weight of 1 into 0 or inf."""
+    query, key, value = target.place(operands(4096, 1, heads=1, size=64))
+    value.requires_grad_()
+    output = fasterattn.attention(query * 2**20, key * 2**20, value, backend="triton")
+    assert (torch.autograd.grad(output.sum(), value)[0] == 4096).all()
+
+
+@pytest.mark.parametrize("axis", [2, 3], ids=["of-rows", "of-keys"])
+@pytest.mark.parametrize("top_k", [None, 5])
+def test_a_mask_along_one_axis_is_not_listed_for_the_other(target, launches, axis, top_k):
+    visible = torch.rand(2, 200) < 0.5
+    visible[0, :64], visible[0, 64:128], visible[1, 128:] = False, True, False
+    mask = visible[:, None, None].transpose(3, axis)
+    target.check(*operands(200, batch=2, heads=1), mask=mask, window=(90, 20), top_k=top_k)
+    lists = [plan.call.tiles.indices for _, _, plan in launches]
+    assert max(len(indices) for indices in lists if indices is not None) == 2 * 4
+
+
+def test_a_mask_of_too_many_tiles():
+    query = torch.empty(1, 1, 2**20 + 1, 16, device="meta")
+    mask = torch.empty(2**20 + 1, 2**20 + 1, dtype=torch.bool, device="meta")
+    problem = _verify._describe({"query": query, "key": query, "value": query, "mask": mask})
+    with pytest.raises(ValueError, match="takes a mask or shared bias of up to 268435456 tiles"):
+        attention.forward(problem)

@@ -55,6 +55,7 @@ def test_the_threshold_beside_one_huge_score(target, outlier):
     # Every weight but one underflows, so the test is that it ends, with that one.
     bias = torch.randn(200).index_fill(0, torch.tensor(77), outlier)
     query, key, value = target.place(operands(5, 200))
+    value = value.half().float()  # which a product in TF32 parts leaves exact
     output = fasterattn.attention(
         query, key, value, bias=target.place(bias), top_k=20, backend=target.backend
     )
