@@ -65,9 +65,9 @@ def backward(
     plan = make_plan(problem, statistics.contiguous())
     parts, by_column = selection.regions(plan), plan.tiles(by_column=True)
     lse_grad = None if lse_grad is None else lse_grad.contiguous()
-    upstream = Upstream(
-        view(output), view(output_grad), new_pairs(statistics), new_pairs(statistics)
-    )
+    normalisers, centres = new_pairs(statistics), new_pairs(statistics)
+    roundings = centres if problem.seed is None else new_pairs(statistics)
+    upstream = Upstream(view(output), view(output_grad), normalisers, centres, roundings)
     # Where several launches add to one element, they do so in float32.
     split_rows = parts[0].rows < plan.region.rows
     if split_rows:

@@ -27,9 +27,10 @@ class Upstream(NamedTuple):
     output: View
     output_grad: View
     # Two numbers for each row, which `query_grad` leaves for the other kernels. They are apart so
-    # that a tile need not hold both pairs in registers at once.
+    # that a tile need not hold all the pairs in registers at once.
     normalisers: View
     centres: View
+    roundings: View  # used only under dropout, and only the first number
     end: None = None
 
 
@@ -38,6 +39,7 @@ class Centre(NamedTuple):
 
     mean: tl.tensor  # the weighted mean of those gradients
     lse_grad: tl.tensor
+    rounding: tl.tensor  # under dropout, a gradient this close to the mean equals it
 
 
 def new_pairs(statistics: Tensor) -> View:
@@ -55,6 +57,13 @@ def load_pair(pairs: View, rows: Rows, spec: Spec) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def load_centre(call: Call, upstream: Upstream, rows: Rows, spec: Spec) -> Centre:
+    mean, lse_grad = load_pair(upstream.centres, rows, spec)
+    rounding = 0.0 if call.dropout is None else load_pair(upstream.roundings, rows, spec)[0]
+    return Centre(mean, lse_grad, rounding)
+
+
+@triton.jit
 def _store_pair(pairs: View, rows: Rows, pair: tl.tuple) -> None:
     pointers = line_pointers(pairs, rows.batch, rows.heads, rows.index)
     tl.store(pointers, pair[0], rows.valid)
@@ -69,6 +78,8 @@ def scores_grad(
     if call.dropout is not None:
         used_grad = tl.where(survives(call, tile, spec), used_grad * call.dropout.keep_scale, 0.0)
     centred = used_grad - per_row(centre.mean, spec)
+    if call.dropout is not None:
+        centred = tl.where(tl.abs(centred) < per_row(centre.rounding, spec), 0.0, centred)
     if call.lse_grad is not None:
         centred += per_row(centre.lse_grad, spec)
     return weights * centred
@@ -92,7 +103,17 @@ def _find_centre(
     if call.lse_grad is not None:
         pointers = call.lse_grad + matrix_number(region, rows) * region.queries + rows.index
         lse_grad = tl.load(pointers, rows.valid, other=0.0)
-    return Centre(tl.where(empty, 0.0, mean), tl.where(empty, 0.0, lse_grad))
+    return Centre(tl.where(empty, 0.0, mean), tl.where(empty, 0.0, lse_grad), 0.0)
+
+
+@triton.jit
+def _find_rounding(pair: tl.tuple, normaliser: Normaliser) -> tl.tensor:
+    """Dropout's scale spoils the exact cancellation, so such rows get a bound on what is left."""
+    output_grad, output = pair
+    # Two parts of the output hold 16 of its bits in bfloat16, and 22 in float16 or TF32.
+    unit: tl.constexpr = 2.0**-15 if output_grad.dtype == tl.bfloat16 else 2.0**-19
+    terms = tl.sum(tl.abs(output_grad.to(tl.float32) * output), 1)
+    return tl.where(normaliser.reciprocal == 1, terms * unit, 0.0)
 
 
 @triton.jit
@@ -109,6 +130,9 @@ def query_grad(
     centre = _find_centre(call, region, rows, pair, empty, spec)
     _store_pair(upstream.normalisers, rows, normaliser)
     _store_pair(upstream.centres, rows, centre)
+    if call.dropout is not None:
+        centre = Centre(centre.mean, centre.lse_grad, _find_rounding(pair, normaliser))
+        _store_pair(upstream.roundings, rows, (centre.rounding, centre.rounding))
     total = tl.zeros([spec.rows, call.query.lanes], tl.float32)
 
     walk = key_walk(call, region, area, rows, spec)
@@ -188,7 +212,7 @@ def _add_rows(
     normaliser = Normaliser(*load_pair(upstream.normalisers, tile.rows, spec))
     weights = softmax.weights_of(call, scores, normaliser, spec)
     used_grad = pair_products(output_grad, pair[1], spec)
-    centre = Centre(*load_pair(upstream.centres, tile.rows, spec))
+    centre = load_centre(call, upstream, tile.rows, spec)
     grad = scores_grad(call, tile, weights, used_grad, centre, spec)
     if call.dropout is not None:
         weights = tl.where(survives(call, tile, spec), weights, 0.0)

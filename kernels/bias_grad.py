@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fasterattn._problem import Problem
 from fasterattn.kernels.arguments import Call, Region, View, broadcast_view, ceil_div, open_region
-from fasterattn.kernels.backward import Centre, Upstream, load_pair, scores_grad
+from fasterattn.kernels.backward import Upstream, load_centre, load_pair, scores_grad
 from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
@@ -87,7 +87,7 @@ def _bias_grad(
         rows = rows_at(area, region, head + matrix % heads, start, spec)
         query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
         normaliser = Normaliser(*load_pair(upstream.normalisers, rows, spec))
-        centre = Centre(*load_pair(upstream.centres, rows, spec))
+        centre = load_centre(call, upstream, rows, spec)
         walk = key_walk_within(call, region, area, rows, bounds, spec)
         for step in tl.range(walk.first, walk.stop, num_stages=1):
             step_key, kind = step_at(call, walk, step, spec)

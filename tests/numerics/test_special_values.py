@@ -127,9 +127,11 @@ def test_half_outputs_are_rounded_to_nearest_even(target, dtype):
     assert torch.equal(output, value.float().mean(2, keepdim=True).to(dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=dtype_name)
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
 @pytest.mark.parametrize("options", [{"top_k": 1}, {"window": (0, 0)}], ids=str)
-def test_a_row_with_one_key_has_no_score_gradient(target, dtype, options):
-    _, _, query_grad, key_grad, _ = run(target, operands(20, heads=1, dtype=dtype), **options)
+def test_a_row_with_one_key_has_no_score_gradient(target, dtype, options, dropout_p):
+    inputs = operands(20, heads=1, dtype=dtype)
+    _, _, query_grad, key_grad, _ = run(target, inputs, **options, dropout_p=dropout_p)
     assert (query_grad == 0).all()
     assert (key_grad == 0).all()
