@@ -1,6 +1,5 @@
 """Switches an existing model to fasterattn's kernels."""
 
-import sys
 import warnings
 from typing import Any, TypeVar
 
@@ -36,7 +35,9 @@ def convert(model: Model, *, top_k: int | None = None) -> Model:
         if isinstance(module, torch.nn.MultiheadAttention) and not _is_plain_multihead(module)
     }
     pretrained: list[Any] = []
-    if "transformers.modeling_utils" in sys.modules:  # or else no model of its can exist
+    # Other models must convert whether transformers is missing, too old, or merely slow to import.
+    bases = {base for module in modules for base in type(module).__mro__}
+    if any(base.__module__.startswith("transformers.") for base in bases):
         from fasterattn.huggingface import _switching
 
         pretrained, refusals = _switching.find_models(model)

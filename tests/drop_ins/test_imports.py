@@ -1,7 +1,9 @@
+import importlib
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import fasterattn
 from fasterattn import _extras
@@ -32,6 +34,20 @@ def test_a_missing_extra_says_what_to_install(extra, package, monkeypatch):
     monkeypatch.delitem(vars(fasterattn), extra, raising=False)
     with pytest.raises(ImportError, match=rf"{package} .* pip install 'fasterattn\[{extra}\]'"):
         getattr(fasterattn, extra)
+
+
+@pytest.mark.parametrize("release", ["4.57.6", "5.3.0", "5.26.0.dev0"])
+def test_an_old_transformers_says_to_upgrade(release, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: release)
+    with pytest.raises(ImportError, match=f"{release} is too old, expected 5.27 or later; upgrade"):
+        _extras.require("transformers", "huggingface")
+
+
+def test_other_models_convert_without_the_huggingface_backend(monkeypatch):
+    importlib.import_module("transformers.modeling_utils")
+    monkeypatch.setitem(sys.modules, "fasterattn.huggingface", None)
+    converted = fasterattn.convert(torch.nn.MultiheadAttention(4, 2))
+    assert isinstance(converted, fasterattn.nn.MultiheadAttention)
 
 
 def test_unknown_names_are_attribute_errors():
