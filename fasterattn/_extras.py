@@ -4,8 +4,8 @@ import importlib.metadata
 import importlib.util
 import re
 
-# As in pyproject.toml. The backend uses transformers' internals, which earlier releases lack.
-_OLDEST = {"transformers": (5, 27)}
+# As in pyproject.toml. The backend uses transformers' internals, and 5.14 is known to fail.
+_OLDEST = {"transformers": (5, 20)}
 
 
 def require(package: str, extra: str) -> None:

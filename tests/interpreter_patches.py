@@ -73,7 +73,10 @@ def _binary(binary, builder, left, right, operation):
 
 
 def _product(left, right):
-    return np.einsum("ik,kj->ij", *(np.ascontiguousarray(x, np.float32) for x in (left, right)))
+    """In steps of 8 terms, as a matrix unit takes them. One long chain would round more."""
+    left, right = (np.ascontiguousarray(x, np.float32) for x in (left, right))
+    steps = left.reshape(len(left), -1, 8), right.reshape(-1, 8, right.shape[1])
+    return np.einsum("isk,skj->sij", *steps, order="C").sum(0)
 
 
 def _tf32(values, rounding=0):

@@ -36,10 +36,10 @@ def test_a_missing_extra_says_what_to_install(extra, package, monkeypatch):
         getattr(fasterattn, extra)
 
 
-@pytest.mark.parametrize("release", ["4.57.6", "5.3.0", "5.26.0.dev0"])
+@pytest.mark.parametrize("release", ["4.57.6", "5.3.0", "5.19.0.dev0"])
 def test_an_old_transformers_says_to_upgrade(release, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda package: release)
-    with pytest.raises(ImportError, match=f"{release} is too old, expected 5.27 or later; upgrade"):
+    with pytest.raises(ImportError, match=f"{release} is too old, expected 5.20 or later; upgrade"):
         _extras.require("transformers", "huggingface")
 
 
