@@ -5,13 +5,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
-CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp')
 # The numerics tests, on a build of the kernels that runs in another process.
 REMOTE := $(PYTEST) -q -p native.remote tests/numerics tests/test_properties.py
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 
-.PHONY: build demo test lint format bench bench-avx2 fuzz sanitize emulate clang packages clean
+.PHONY: build demo test lint format bench bench-avx2 bench-mkl fuzz sanitize emulate clang packages clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -41,12 +41,19 @@ format: .venv/installed
 
 bench: build
 	$(BIN)/python -m pip install --quiet onnx onnxruntime || echo "going on without ONNX Runtime"
-	$(BIN)/python -m pytest -q benchmarks/test_cpu.py -k "not avx2-" --results build/cpu.json $(ARGS)
+	$(BIN)/python -m pytest -q benchmarks/test_cpu.py -k "not avx2- and not mkl-" \
+	  --results build/cpu.json $(ARGS)
 
 # torch, MKL and oneDNN each have their own switch.
 bench-avx2: build
 	FASTERATTN_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
 	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k avx2- --results build/cpu-avx2.json $(ARGS)
+
+# On Linux, with an AMD processor.
+bench-mkl: build
+	$(CXX) -shared -fPIC benchmarks/mkl_vendor.cpp -o build/mkl_vendor.so
+	LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so \
+	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k mkl- --results build/cpu-mkl.json $(ARGS)
 
 # FUZZ_CASES for each instruction set, and a fifth as many in Triton's interpreter.
 fuzz: build

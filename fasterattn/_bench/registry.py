@@ -127,6 +127,13 @@ AVX2: list[AttentionCase] = [
     for case in CORE
 ]
 
+# For a run in which torch's MKL takes an AMD processor for Intel's, and so uses its fastest code.
+MKL: list[AttentionCase] = [
+    replace(case, family=f"MKL {case.family}",
+            peers=tuple(name for name in case.peers if name.startswith("sdpa")))
+    for case in CORE
+]
+
 _NO_CLIFF, _NO_TOP_K_CLIFF = {"sdpa": 0.9}, {"textbook": 1.0}
 _top_k_sweep = partial(AttentionCase, shape=(1, 4, 1024, 64), floors=_NO_TOP_K_CLIFF, peers=UNFUSED)
 SWEEP: list[AttentionCase] = [
@@ -203,6 +210,7 @@ SUITES: dict[str, list[Case]] = {
     "quick": [*QUICK],
     "core": [*CORE],
     "avx2": [*AVX2],
+    "mkl": [*MKL],
     "sweep": [*SWEEP],
     "scaling": [*SCALING],
     "long": LONG_INPUTS,
