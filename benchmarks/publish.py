@@ -16,7 +16,6 @@ HEADLINES = (
     "window-of-256-1x4x4096x64",
     "dense-forward-backward-4x12x512x64",
     "dropout-forward-backward-4x12x512x64",
-    "tiny-call-1x8x1x64-on-32",
     "top-10-forward-1x8x2048x64",
 )
 
@@ -47,7 +46,7 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
     rows.append(["---"] * len(rows[0]))
     for ours, *others in by_case(results):
         named = {result["contender"]: result for result in others}
-        row = [ours["family"].removeprefix("AVX2 "), describe_shape(ours)]
+        row = [re.sub("^(AVX2|MKL) ", "", ours["family"]), describe_shape(ours)]
         row += [describe_time(ours["seconds"]), *(speedup(named.get(p), detailed) for p in peers)]
         if detailed:
             row.append(" / ".join(f"{r['peak_bytes'] / 2**20:.0f}" for r in (ours, *others)))
@@ -57,11 +56,23 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
+def headlines(results: list[Result]) -> str:
+    """The chosen cases, each with the speed-up over SDPA from its MKL run as one more peer."""
+    chosen = []
+    for case in HEADLINES:
+        chosen += [result for result in results if result["case"] == case]
+        chosen += [
+            result | {"case": case, "contender": "sdpa at its best"}
+            for result in results
+            if (result["case"], result["contender"]) == (f"mkl-{case}", "sdpa")
+        ]
+    return table(chosen, ["sdpa", "sdpa at its best", "textbook"])
+
+
 def with_figures(page: str, results: list[Result]) -> str:
     def block(found: re.Match[str]) -> str:
         if found[2] == "headlines":
-            chosen = [result for result in results if result["case"] in HEADLINES]
-            return found[1] + table(chosen, ["sdpa", "textbook"])
+            return found[1] + headlines(results)
         return found[1] + table([result for result in results if result["suite"] == found[2]])
 
     return re.sub(r"(<!-- results: (\w+) -->\n)(?:\|.*\n)*", block, page)
