@@ -100,19 +100,19 @@ struct RunningSoftmax {
   // visible. `rescale` receives, for each row, what brings its sums to the new largest score.
   template <int kKeys>
   void update(Matrix scores, int rows, Real* rescale) const {
+    // Each step needs the end of the last, so only the rows of one step can overlap.
     for (int first = 0; first < rows; first += kLanes) {
-      const int count = smaller(kLanes, rows - first);
       const Vec before = load(largest + first);
-      const Vec after =
-          larger(reduce_rows<Largest>(
-                     count, [&](int n) { return largest_lanes<kKeys>(scores[first + n]); }),
-                 before);
-      const Vec factor = exp_nonpositive(before - after);
+      const auto lanes = [&](int r) { return largest_lanes<kKeys>(scores[r]); };
+      const Vec after = larger(reduce_rows<Largest>(first, rows, lanes), before);
       store(largest + first, after);
-      store(rescale + first, factor);
-      const Vec added = reduce_rows<Sum>(
-          count, [&](int n) { return exponentiate<kKeys>(scores[first + n], largest[first + n]); });
-      add_to_total(first, factor, added);
+      store(rescale + first, exp_nonpositive(before - after));
+    }
+    Vec added[kTile];
+    for (int r = 0; r < rows; ++r) added[r] = exponentiate<kKeys>(scores[r], largest[r]);
+    for (int first = 0; first < rows; first += kLanes) {
+      add_to_total(first, load(rescale + first),
+                   reduce_rows<Sum>(first, rows, [&](int r) { return added[r]; }));
     }
   }
 
@@ -142,12 +142,12 @@ struct RunningSoftmax {
     store(lost + first, step - (after - before));
   }
 
-  // Lane n combines the lanes of `row(n)`, for n < count.
+  // Lane n combines the lanes of `row(first + n)`, for the rows before `end`.
   template <class Combine, class Row>
-  static FASTERATTN_INLINE Vec reduce_rows(int count, const Row& row) {
-    if (count == 1) return splat(reduce<Combine>(row(0)));
+  static FASTERATTN_INLINE Vec reduce_rows(int first, int end, const Row& row) {
+    if (first + 1 == end) return splat(reduce<Combine>(row(first)));
     Vec each[kLanes];
-    for (int n = 0; n < kLanes; ++n) each[n] = n < count ? row(n) : Vec{};
+    for (int n = 0; n < kLanes; ++n) each[n] = first + n < end ? row(first + n) : Vec{};
     return reduce_each<Combine>(each);
   }
 
