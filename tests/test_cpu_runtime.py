@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from inputs import DTYPES, offsets, operands
+from inputs import DTYPES, offsets, operands, with_gaps
 from processes import output_of, run_python
 
 from fasterattn import _verify, attention, attention_weights
@@ -73,6 +73,24 @@ def test_gradients_shared_among_threads_are_right_and_repeat(
             for _ in range(4)
         )
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", extension.instruction_sets())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("top_k", [None, 9])
+@pytest.mark.parametrize("queries", [1, 3, 70])
+def test_operands_read_in_place_stay_whole_and_match_copied_ones(name, dtype, top_k, queries):
+    def run(query, key, value, output_grad):
+        inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+        with using_instruction_set(name):
+            output = attention(*inputs, top_k=top_k)
+            return output, *torch.autograd.grad(output, inputs, output_grad)
+
+    compact = operands(queries, 1100, size=32, dtype=dtype)
+    compact = *compact, torch.randn_like(compact[0])
+    apart = [with_gaps(x, 2) for x in compact]
+    torch.testing.assert_close(run(*compact), run(*apart), rtol=0, atol=0)
+    torch.testing.assert_close(list(compact), apart, rtol=0, atol=0)
 
 
 def test_one_long_packed_sequence_is_shared_among_threads():

@@ -205,7 +205,7 @@ class BackwardWorker {
   const int rows_ = schedule_.shape().rows;
 
   Scratch scratch_;
-  Lookahead lookahead_;
+  Lookahead lookahead_{problem_};
   Scorer scorer_{problem_, scratch_, lookahead_};
   StackedTile keys_{scratch_, features_};
   DottedTile values_{scratch_, value_features_};

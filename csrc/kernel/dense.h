@@ -65,9 +65,9 @@ class DenseWorker {
     walk_tiles(
         problem_, visibility_, block,
         [&](Index column) {
-          scorer_.enter(first, column);
-          values_.load(tile_rows(problem_.value, first, column),
-                       block.count == 1 && first.rows() <= kProductRows);
+          const KeyRows values = tile_rows(problem_.value, first, column);
+          scorer_.enter(first, column, values);
+          values_.load(values, block.count == 1 && first.rows() <= kProductRows);
           look_past(column, block, task);
         },
         [&](int s, const VisibleTile& tile, const TileBits& bits) {
@@ -83,12 +83,14 @@ class DenseWorker {
  private:
   // Threads take runs of tasks, so the next one is likely to be this worker's.
   void look_past(Index column, const Block& block, Index task) {
-    if (!far_) return;
+    if (!lookahead_.worthwhile()) return;
     const auto want_tile = [&](const Strip& strip, Index wanted) {
       lookahead_.want_keys(problem_.key, strip, wanted);
       lookahead_.want_keys(problem_.value, strip, wanted);
     };
-    if (column + 1 < block.columns.end) want_tile(block.strips[0], column + 1);
+    if (column + 1 < block.columns.end && !scorer_.fetches_as_it_goes()) {
+      want_tile(block.strips[0], column + 1);
+    }
     if (column + 2 == block.columns.end || block.columns.end == 1) {
       for (int s = 0; s < block.count; ++s) lookahead_.want_rows(results_.output, block.strips[s]);
     }
@@ -126,14 +128,8 @@ class DenseWorker {
   const Visibility& visibility_;
   const ForwardSchedule& schedule_;
   const BlockShape shape_;
-  // Whether the operands may be beyond the second-level cache, and so worth fetching ahead.
-  const bool far_ =
-      problem_.query.size[0] *
-          (problem_.heads() * problem_.queries() + problem_.key_heads() * problem_.keys()) *
-          problem_.features() * Index{sizeof(Real)} >
-      kBlockBytes;
   Scratch scratch_;
-  Lookahead lookahead_;
+  Lookahead lookahead_{problem_};
   const RunningSoftmax softmaxes_;
   Scorer scorer_;
   StackedTile values_;

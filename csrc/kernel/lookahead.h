@@ -4,11 +4,12 @@
 // sequences. The products' inner loop has load slots to spare, so each step prefetches one line.
 #pragma once
 
-#include "simd/vector.h"
-#include "strips.h"
+#include "kernel/matrix.h"
 
 namespace fasterattn {
 namespace {
+
+constexpr Index kCacheLine = 64;
 
 // Evenly spaced cache lines. Addresses are integers: they may run past a tensor, and are never
 // read.
@@ -22,21 +23,41 @@ struct Lines {
   }
 };
 
+// Into the first-level cache, for a loop that is bound by memory and will want the row very soon.
+// The key may lie past the last of `rows`.
+template <class T>
+FASTERATTN_INLINE void fetch_row(const KeyRows& rows, Index key) {
+  const auto first = reinterpret_cast<std::uintptr_t>(rows.data) + key * rows.stride;
+  for (Index at = 0; at < rows.width * Index{sizeof(T)}; at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + at));
+  }
+}
+
 class Lookahead {
  public:
+  explicit Lookahead(const Problem& problem)
+      : worthwhile_(
+            problem.query.size[0] *
+                (problem.heads() * problem.queries() + problem.key_heads() * problem.keys()) *
+                problem.features() * Index{sizeof(Real)} >
+            kNearBytes) {}
+
+  // Whether the operands may be beyond the second-level cache.
+  bool worthwhile() const { return worthwhile_; }
+
   // Queues `rows` runs of `bytes` each, `stride` bytes apart. The oldest wish gives way if need be.
   void want(const void* first, Index stride, Index rows, Index bytes) {
     if (rows <= 0 || bytes <= 0) return;
     const auto address = reinterpret_cast<std::uintptr_t>(first);
-    const Index lines = ceil_div(bytes, kLine);
+    const Index lines = ceil_div(bytes, kCacheLine);
     if (end_ - next_ == kCapacity) ++next_;
     Wish& wish = wishes_[end_++ % kCapacity];
     if (stride <= bytes) {
-      wish = {address, kLine, ceil_div(stride * (rows - 1) + bytes, kLine), 0, 1, 0};
+      wish = {address, kCacheLine, ceil_div(stride * (rows - 1) + bytes, kCacheLine), 0, 1, 0};
     } else if (lines >= kTile / 2) {
-      wish = {address, kLine, lines, stride, rows, 0};
+      wish = {address, kCacheLine, lines, stride, rows, 0};
     } else {
-      wish = {address, stride, rows, kLine, lines, 0};
+      wish = {address, stride, rows, kCacheLine, lines, 0};
     }
   }
 
@@ -59,7 +80,8 @@ class Lookahead {
   void want_scores(const View& tensor, const Strip& strip, Index column) {
     want(tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head, strip.first_row,
                    column * kTile),
-         tensor.stride[2], strip.rows_per_head, smaller<Index>(tensor.stride[3], kLine) * kTile);
+         tensor.stride[2], strip.rows_per_head,
+         smaller<Index>(tensor.stride[3], kCacheLine) * kTile);
   }
 
   // The next `count` lines to fetch; with nothing queued, one that is in the cache already.
@@ -75,18 +97,8 @@ class Lookahead {
     return lines;
   }
 
-  // For a loop that is too short to fetch a line in each step.
-  void fetch(Index count) {
-    constexpr Index kRun = 8;
-    for (; count > 0 && next_ != end_; count -= kRun) {
-      Lines lines = take(kRun);
-      FASTERATTN_UNROLL
-      for (int n = 0; n < kRun; ++n) lines.fetch_one();
-    }
-  }
-
  private:
-  static constexpr Index kLine = 64;
+  static constexpr Index kNearBytes = 256 << 10;
   static constexpr unsigned kCapacity = 32;
 
   // `runs` runs of `length` lines, along whichever axis makes them long.
@@ -97,6 +109,7 @@ class Lookahead {
     Index done;
   };
 
+  const bool worthwhile_;
   Wish wishes_[kCapacity];
   unsigned next_ = 0, end_ = 0;
 };

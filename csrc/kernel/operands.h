@@ -11,6 +11,17 @@ namespace {
 
 constexpr int kPanel = kProductVectors * kLanes;  // columns of one register tile
 
+// Whether a product can read such rows where they are, with no conversion or padding.
+inline bool is_whole_vectors(Dtype dtype, Index width) {
+  return !kPaired && bytes_of(dtype) == sizeof(Real) && width == padded(width);
+}
+
+// Whether rows that are `stride` bytes apart suit the cache as well as their copy would.
+inline bool lies_like(Matrix copy, const void* first, Index stride) {
+  return stride == copy.stride * Index{sizeof(Real)} &&
+         reinterpret_cast<std::uintptr_t>(first) % kVectorBytes == 0;
+}
+
 // Holds a matrix of up to kTile rows once it has been paired.
 class Pairs {
  public:
@@ -58,11 +69,8 @@ class StackedTile {
 
   // A tile that will be read only `once` is not worth copying for the cache's sake.
   void load(const KeyRows& keys, bool once) {
-    const bool usable = (keys.dtype == Dtype::kFloat32 || keys.dtype == Dtype::kFloat64) &&
-                        keys.width == padded(keys.width);
-    const bool compact = keys.stride == copy_.stride * Index{sizeof(Real)} &&
-                         reinterpret_cast<std::uintptr_t>(keys.data) % kVectorBytes == 0;
-    if (usable && (once || compact)) {
+    if (is_whole_vectors(keys.dtype, keys.width) &&
+        (once || lies_like(copy_, keys.data, keys.stride))) {
       rows_ = {const_cast<Real*>(keys.row<Real>(0)), keys.stride / Index{sizeof(Real)}};
     } else {
       load_keys(keys, copy_);
@@ -121,14 +129,16 @@ class DottedTile {
   DottedTile(Scratch& scratch, Index width)
       : transposed_(scratch.take<Real>(padded(width) / kPack * kTile)) {}
 
-  // For `few_rows` the keys are read where they are.
-  void load(const KeyRows& keys, bool few_rows) {
+  // For `few_rows` the keys are read where they are, and `used_next` is fetched meanwhile.
+  void load(const KeyRows& keys, bool few_rows, const KeyRows& used_next = {}) {
     keys_ = keys;
+    used_next_ = used_next;
     in_place_ = few_rows && !kPaired;
     ready_ = false;
   }
 
   const KeyRows& keys() const { return keys_; }
+  const KeyRows& used_next() const { return used_next_; }
   bool in_place() const { return in_place_; }
 
   // Made on first use: sparse gradients never ask for it.
@@ -144,7 +154,7 @@ class DottedTile {
 
  private:
   Real* transposed_;
-  KeyRows keys_{};
+  KeyRows keys_{}, used_next_{};
   bool in_place_ = false, ready_ = false;
 };
 

@@ -58,19 +58,24 @@ FASTERATTN_INLINE Vec dot_each(const Left& left, const Right& right, Index width
 }
 
 template <class T>
-void dot_in_place(Matrix rows, const KeyRows keys, const TileBits& bits, Real scale, Matrix result,
-                  Lookahead& lookahead) {
-  // This is bound by memory, so it asks for the next keys and values as fast as it uses its own.
-  const Index lines_each = static_cast<int>(2 * kLanes * keys.width * sizeof(T) / 64) / bits.count;
+void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Real scale,
+                  Matrix result, bool fetch) {
+  constexpr Index kKeysAhead = 16;
+  const KeyRows keys = tile.keys(), used_next = tile.used_next();
   for (Index first = 0; first < keys.count; first += kLanes) {
+    const Index fetch_end = fetch ? smaller(first + kLanes, keys.count) : 0;
     const T* each[kLanes];
     for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
     for (int r = 0; r < bits.count; ++r) {
       if (!(bits.rows[r] >> first & keys_before(kLanes))) continue;
-      lookahead.fetch(lines_each);
       const Vec dots =
           dot_each([&](int) { return rows[r]; }, [&](int n) { return each[n]; }, keys.width);
       store(result[r] + first, dots * scale);
+      // The rows share the fetching. Two streams, each in order, are what memory serves fastest.
+      for (Index key = first + r; key < fetch_end; key += bits.count) {
+        fetch_row<T>(keys, key + kKeysAhead);
+        fetch_row<T>(used_next, key);
+      }
     }
   }
 }
@@ -80,7 +85,7 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
                           Matrix result, Lookahead& lookahead) {
   if (tile.in_place()) {
     return with_operand_type(tile.keys().dtype, [&](auto element) {
-      dot_in_place<decltype(element)>(rows, tile.keys(), bits, scale, result, lookahead);
+      dot_in_place<decltype(element)>(rows, tile, bits, scale, result, lookahead.worthwhile());
     });
   }
   const Index width = tile.keys().width, depth = ceil_div(width, kPack);

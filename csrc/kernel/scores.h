@@ -13,10 +13,18 @@ class StripRows {
  public:
   StripRows() = default;
   StripRows(Scratch& scratch, int rows, Index width)
-      : rows_(take_matrix(scratch, rows, width)), pairs_(scratch, width) {}
+      : copy_(take_matrix(scratch, rows, width)), pairs_(scratch, width) {}
 
   void load(const View& tensor, const Strip& strip) {
-    load_strip(tensor, strip, rows_);
+    rows_ = copy_;
+    Real* const first = query_row<Real>(tensor, strip, strip.first_head, strip.first_row);
+    if (strip.heads == 1 && tensor.stride[3] == sizeof(Real) &&
+        is_whole_vectors(tensor.dtype, tensor.size[3]) &&
+        lies_like(copy_, first, tensor.stride[2])) {
+      rows_.data = first;
+    } else {
+      load_strip(tensor, strip, copy_);
+    }
     operand_ = pairs_.along_rows(rows_, strip.rows());
   }
 
@@ -24,7 +32,7 @@ class StripRows {
   Matrix operand() const { return operand_; }
 
  private:
-  Matrix rows_{}, operand_{};
+  Matrix copy_{}, rows_{}, operand_{};
   Pairs pairs_;
 };
 
@@ -33,10 +41,14 @@ class Scorer {
   Scorer(const Problem& problem, Scratch& scratch, Lookahead& lookahead)
       : problem_(problem), lookahead_(lookahead), keys_(scratch, problem.features()) {}
 
-  // Makes the keys of `column` the ones to score against.
-  void enter(const Strip& strip, Index column) {
-    keys_.load(tile_rows(problem_.key, strip, column), has_few_rows(problem_, strip.sequence));
+  // Makes the keys of `column` the ones to score against. The caller will read `values` next.
+  void enter(const Strip& strip, Index column, const KeyRows& values = {}) {
+    keys_.load(tile_rows(problem_.key, strip, column), has_few_rows(problem_, strip.sequence),
+               values);
   }
+
+  // If so, the next column's keys and values need no lookahead.
+  bool fetches_as_it_goes() const { return keys_.in_place(); }
 
   // Fills kTile columns of `scores`, with -inf for hidden keys. Under a softcap, `slopes` (if
   // given) receives the derivative of the capping.

@@ -62,7 +62,7 @@ class StripScores {
 
  private:
   const RowPass& pass_;
-  Lookahead lookahead_;
+  Lookahead lookahead_{pass_.problem};
   Scorer scorer_;
   StripRows queries_;
   const Matrix scores_;
