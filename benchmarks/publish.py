@@ -46,7 +46,7 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
     rows.append(["---"] * len(rows[0]))
     for ours, *others in by_case(results):
         named = {result["contender"]: result for result in others}
-        row = [re.sub("^(AVX2|MKL) ", "", ours["family"]), describe_shape(ours)]
+        row = [ours["family"].removeprefix("AVX2 "), describe_shape(ours)]
         row += [describe_time(ours["seconds"]), *(speedup(named.get(p), detailed) for p in peers)]
         if detailed:
             row.append(" / ".join(f"{r['peak_bytes'] / 2**20:.0f}" for r in (ours, *others)))
@@ -57,16 +57,8 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
 
 
 def headlines(results: list[Result]) -> str:
-    """The chosen cases, each with the speed-up over SDPA from its MKL run as one more peer."""
-    chosen = []
-    for case in HEADLINES:
-        chosen += [result for result in results if result["case"] == case]
-        chosen += [
-            result | {"case": case, "contender": "sdpa at its best"}
-            for result in results
-            if (result["case"], result["contender"]) == (f"mkl-{case}", "sdpa")
-        ]
-    return table(chosen, ["sdpa", "sdpa at its best", "textbook"])
+    chosen = [result for case in HEADLINES for result in results if result["case"] == case]
+    return table(chosen, ["sdpa", "textbook"])
 
 
 def with_figures(page: str, results: list[Result]) -> str:
