@@ -63,10 +63,9 @@ class BackwardWorker {
   }
 
   void enter(const Strip& strip, Index column) {
-    const bool few_rows = has_few_rows(problem_, strip.sequence);
     scorer_.enter(strip, column);
-    keys_.load(tile_rows(problem_.key, strip, column), few_rows);
-    values_.load(tile_rows(problem_.value, strip, column), few_rows);
+    keys_.load(tile_rows(problem_.key, strip, column), has_few_rows(problem_, strip.sequence));
+    values_.load(problem_, strip.sequence, tile_rows(problem_.value, strip, column));
     lookahead_.want_keys(gradients_.key, strip, column);
     lookahead_.want_keys(gradients_.value, strip, column);
     lookahead_.want_keys(problem_.key, strip, column + schedule_.rounds());

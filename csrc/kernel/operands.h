@@ -129,17 +129,24 @@ class DottedTile {
   DottedTile(Scratch& scratch, Index width)
       : transposed_(scratch.take<Real>(padded(width) / kPack * kTile)) {}
 
-  // For `few_rows` the keys are read where they are, and `used_next` is fetched meanwhile.
-  void load(const KeyRows& keys, bool few_rows, const KeyRows& used_next = {}) {
+  // For a sequence with few rows the keys are read where they are, and `used_next` is fetched
+  // meanwhile.
+  void load(const Problem& problem, const Sequence& sequence, const KeyRows& keys,
+            const KeyRows& used_next = {}) {
     keys_ = keys;
     used_next_ = used_next;
-    in_place_ = few_rows && !kPaired;
+    in_place_ = has_few_rows(problem, sequence) && !kPaired;
+    // A longer chain would round more than the tolerance allows. For a few wide queries torch's
+    // BLAS sums lane by lane, with a third of the error, and the tolerance is that much tighter.
+    const bool few_and_wide = sequence.queries * 16 <= keys.width;
+    longest_chain_ = few_and_wide && bytes_of(keys.dtype) == sizeof(Real) ? 32 : 256;
     ready_ = false;
   }
 
   const KeyRows& keys() const { return keys_; }
   const KeyRows& used_next() const { return used_next_; }
   bool in_place() const { return in_place_; }
+  Index longest_chain() const { return longest_chain_; }  // of multiply-adds, in one dot product
 
   // Made on first use: sparse gradients never ask for it.
   Real* transposed() {
@@ -155,6 +162,7 @@ class DottedTile {
  private:
   Real* transposed_;
   KeyRows keys_{}, used_next_{};
+  Index longest_chain_ = 0;
   bool in_place_ = false, ready_ = false;
 };
 

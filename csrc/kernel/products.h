@@ -107,13 +107,12 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
     }
   };
   constexpr std::integral_constant<Update, Update::kScale> kWrite;
-  // A longer chain of multiply-adds would round more than the tolerance allows.
-  constexpr Index kLongestChain = 256;
-  if (depth <= kLongestChain) return add_features(kWrite, 0, depth, scale);
-  add_features(kWrite, 0, kLongestChain, 1);
-  for (Index start = kLongestChain; start < depth; start += kLongestChain) {
+  const Index chain = tile.longest_chain();
+  if (depth <= chain) return add_features(kWrite, 0, depth, scale);
+  add_features(kWrite, 0, chain, 1);
+  for (Index start = chain; start < depth; start += chain) {
     add_features(std::integral_constant<Update, Update::kAdd>{}, start,
-                 smaller(kLongestChain, depth - start), 1);
+                 smaller(chain, depth - start), 1);
   }
   for (int r = 0; r < bits.count; ++r) {
     for (int at = 0; at < kTile; at += kLanes) store(result[r] + at, load(result[r] + at) * scale);

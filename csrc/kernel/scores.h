@@ -43,8 +43,7 @@ class Scorer {
 
   // Makes the keys of `column` the ones to score against. The caller will read `values` next.
   void enter(const Strip& strip, Index column, const KeyRows& values = {}) {
-    keys_.load(tile_rows(problem_.key, strip, column), has_few_rows(problem_, strip.sequence),
-               values);
+    keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column), values);
   }
 
   // If so, the next column's keys and values need no lookahead.

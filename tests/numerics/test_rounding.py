@@ -39,6 +39,13 @@ def test_a_very_large_head(target):
     target.check(*operands(20, 70, heads=1, size=4096, value_size=8))
 
 
+@pytest.mark.parametrize(("queries", "size"), [(1, 128), (5, 128), (1, 256), (10, 256)])
+def test_a_few_wide_queries(target, queries, size):
+    # torch's BLAS is at its most accurate here. A large scale makes the scores' error the main one.
+    target.require(large=True)
+    target.check(*operands(queries, 128, batch=32, heads=8, key_heads=1, size=size), scale=0.5)
+
+
 @pytest.mark.parametrize("softcap", [1e30, 3e38])
 def test_a_huge_softcap_changes_nothing(target, softcap):
     inputs = target.place(operands(9))
