@@ -10,7 +10,6 @@
 namespace fasterattn {
 namespace {
 
-constexpr std::size_t kCacheLine = 64;
 // Small buffers share a chunk, which spares a small call most of its allocations. Under
 // AddressSanitizer each has its own, so that overruns show.
 #if defined(__SANITIZE_ADDRESS__)

@@ -5,6 +5,8 @@
 
 namespace fasterattn {
 
+constexpr Index kCacheLine = 64;  // bytes
+
 class Scratch {
  public:
   Scratch() = default;

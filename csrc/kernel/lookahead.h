@@ -9,8 +9,6 @@
 namespace fasterattn {
 namespace {
 
-constexpr Index kCacheLine = 64;
-
 // Evenly spaced cache lines. Addresses are integers: they may run past a tensor, and are never
 // read.
 struct Lines {

@@ -23,7 +23,7 @@ struct Matrix {
 
 inline Matrix take_matrix(Scratch& scratch, Index rows, Index width) {
   // Rows that are a multiple of 512 bytes apart would use only some of the cache's sets.
-  constexpr Index kLine = 64 / sizeof(Real);
+  constexpr Index kLine = kCacheLine / sizeof(Real);
   const Index stride = padded(width) + (padded(width) % (8 * kLine) == 0 ? kLine : 0);
   return {scratch.take<Real>(rows * stride), stride};
 }

@@ -100,7 +100,7 @@ struct RunningSoftmax {
   // visible. `rescale` receives, for each row, what brings its sums to the new largest score.
   template <int kKeys>
   void update(Matrix scores, int rows, Real* rescale) const {
-    // Each step needs the end of the last, so only the rows of one step can overlap.
+    // Three passes: within one, rows are independent, and the processor overlaps them.
     for (int first = 0; first < rows; first += kLanes) {
       const Vec before = load(largest + first);
       const auto lanes = [&](int r) { return largest_lanes<kKeys>(scores[r]); };
