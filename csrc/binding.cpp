@@ -20,7 +20,8 @@ namespace {
   X(query) X(key) X(value) X(mask) X(bias) X(sinks) X(alibi_slopes) X(seed)    \
   X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap) X(dropout_p)   \
   X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)               \
-  X(query_starts) X(key_starts) X(max_queries) X(max_keys)
+  X(query_starts) X(key_starts) X(max_queries) X(max_keys)                     \
+  X(tile_spans) X(tile_entries)
 // clang-format on
 
 enum class Field {

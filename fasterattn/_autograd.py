@@ -8,9 +8,14 @@ from torch.autograd.function import _SingleLevelFunction
 
 from fasterattn import _ops, _saving, backends
 from fasterattn._checks import LEARNED_SLOPES
-from fasterattn._differentiable import differentiable, first_order_only, refuse_second_order
+from fasterattn._differentiable import (
+    differentiable,
+    first_order_only,
+    refuse_second_order,
+    without_derivative,
+)
 from fasterattn._eager import is_plain
-from fasterattn._problem import Problem, rounded_output, score_dtype
+from fasterattn._problem import Problem, Saved, score_dtype
 from fasterattn.backends.reference import per_query_head, without_autocast
 
 _BIAS, _SINKS, _SLOPES = (
@@ -21,9 +26,11 @@ _BIAS, _SINKS, _SLOPES = (
 def attention(backend: str, problem: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     if not with_lse and is_plain(problem):
         if not _needs_grad(problem):
-            return backends.kernels(backend).forward(problem, False)
+            return backends.kernels(backend).forward(problem, False)[0], None
         if not _learns_logits(problem):
             return _call_directly(*problem[:3], backend, problem), None
+    if not with_lse and _is_compiling_inference(problem):
+        return _ops.inference(backend, *problem), None
     output, lse, _, _ = _call_attention(backend, *problem)
     return output, lse if with_lse else None
 
@@ -43,6 +50,12 @@ def _needs_grad(problem: Problem) -> bool:
     )
 
 
+def _is_compiling_inference(problem: Problem) -> bool:
+    """An exported program may yet be trained, and so keeps the operator that serves both."""
+    compiler = torch.compiler
+    return compiler.is_compiling() and not compiler.is_exporting() and not _needs_grad(problem)
+
+
 def _learns_logits(problem: Problem) -> bool:
     bias, sinks = problem.bias, problem.sinks
     return (bias is not None and bias.requires_grad) or (sinks is not None and sinks.requires_grad)
@@ -54,37 +67,36 @@ class FasterAttention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         _, _, _, ctx.backend, problem = arguments  # autograd is shown the three operands
-        output, statistics = backends.kernels(ctx.backend).forward(problem, True)
-        assert statistics is not None
-        _saving.save(ctx, problem, output, statistics)
-        return rounded_output(problem, output)
+        output, saved = backends.kernels(ctx.backend).forward(problem, True)
+        assert saved is not None
+        _saving.save(ctx, problem, saved)
+        return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, output, statistics = _saving.restore(ctx)
-        saved = output, statistics, output_grad, None, False
-        if torch.is_grad_enabled() or not is_plain((*saved, *problem)):
-            return *_call_backward(ctx.backend, *saved, *problem)[:3], None, None
-        return *backends.kernels(ctx.backend).backward(problem, *saved)[:3], None, None
+        problem, saved = _saving.restore(ctx)
+        given = problem, saved, output_grad, None, False
+        if torch.is_grad_enabled() or not is_plain((output_grad, *saved, *problem)):
+            return *_call_backward(ctx.backend, *_ops.backward_arguments(*given))[:3], None, None
+        return *backends.kernels(ctx.backend).backward(*given)[:3], None, None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], result: Tensor, statistics: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], saved: Saved) -> None:
     # The argument checks miss this under vmap, whose tensors never say that they need a gradient.
     if ctx.needs_input_grad[_SLOPES]:
         raise ValueError(LEARNED_SLOPES)
     ctx.backend = inputs[0]
-    _saving.save(ctx, inputs[1:], result, statistics)
+    _saving.save(ctx, Problem(*inputs[1:]), saved)
     ctx.set_materialize_grads(False)
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    output, _, unrounded, statistics = results
-    _save(ctx, inputs, output if output.dtype is statistics.dtype else unrounded, statistics)
-    ctx.mark_non_differentiable(unrounded, statistics)
+    _save(ctx, inputs, _ops.saved_of(results))
+    ctx.mark_non_differentiable(*results[2:])
 
 
 def _save_weights(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    _save(ctx, inputs, *results)
+    _save(ctx, inputs, Saved(results[0], None, results[1]))
     ctx.mark_non_differentiable(results[1])
 
 
@@ -95,22 +107,23 @@ def _input_grads(**grads: Tensor | None) -> tuple[Tensor | None, ...]:
 def _sink_grads(problem: Problem, statistics: Tensor, row_grad: Tensor) -> Tensor:
     """[B, H, L]. `row_grad` is the gradient of the log of each row's denominator."""
     assert problem.sinks is not None
-    largest, total = statistics[:, :, 0], statistics[:, :, 1]
-    share = (problem.sinks[:, None] - largest).exp() / total
-    return first_order_only((share * row_grad).masked_fill(total == 0, 0))
+    row_max, row_sum = statistics[:, :, 0], statistics[:, :, 1]
+    share = (problem.sinks[:, None] - row_max).exp() / row_sum
+    return first_order_only((share * row_grad).masked_fill(row_sum == 0, 0))
 
 
 def _attention_grads(
     ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    problem, output, statistics = _saving.restore(ctx)
+    problem, saved = _saving.restore(ctx)
+    statistics = saved.statistics
     if output_grad is None:
-        output_grad = torch.zeros_like(output, dtype=problem.query.dtype)
+        output_grad = torch.zeros_like(saved.output, dtype=problem.query.dtype)
     bias = problem.bias if ctx.needs_input_grad[_BIAS] else None
     shifts_rows = bias is not None and bias.shape[3] == 1
     from_kernel = bias is not None and not shifts_rows
     query, key, value, bias_grad = _call_backward(
-        ctx.backend, output, statistics, output_grad, lse_grad, from_kernel, *problem
+        ctx.backend, *_ops.backward_arguments(problem, saved, output_grad, lse_grad, from_kernel)
     )
     grads = {"query": query, "key": key, "value": value, "bias": bias_grad if from_kernel else None}
     if not shifts_rows and not ctx.needs_input_grad[_SINKS]:
@@ -119,12 +132,12 @@ def _attention_grads(
     # The gradients of a row's logits add up to that of its lse; the keys have what the sink leaves.
     keys_grad = lse_grad = torch.zeros_like(statistics[:, :, 0]) if lse_grad is None else lse_grad
     if problem.sinks is not None:
-        row_grad = lse_grad - (output_grad.to(statistics.dtype) * output).sum(-1)
+        row_grad = lse_grad - (output_grad.to(statistics.dtype) * saved.unrounded()).sum(-1)
         sink_grads = _sink_grads(problem, statistics, row_grad)
         grads["sinks"], keys_grad = sink_grads.sum((0, 2)), lse_grad - sink_grads
     if bias is not None and shifts_rows:
-        total = statistics[:, :, 1]
-        keys_grad = torch.where(total > 0, keys_grad, total)  # 0 for an empty row; NaN stays
+        row_sum = statistics[:, :, 1]
+        keys_grad = torch.where(row_sum > 0, keys_grad, row_sum)  # 0 for an empty row; NaN stays
         grads["bias"] = keys_grad[..., None].sum_to_size(bias.shape).to(bias.dtype)
     return _input_grads(**grads)
 
@@ -133,7 +146,7 @@ def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> t
     """In plain torch: the weights are in memory, so there is nothing to recompute."""
     if weights_grad is None:
         return _input_grads()
-    problem, weights, statistics = _saving.restore(ctx)
+    problem, (weights, _, statistics) = _saving.restore(ctx)
     dtype = score_dtype(weights.dtype)
     weighted = weights.to(dtype) * weights_grad
     row_grad = -weighted.sum(-1, keepdim=True)
@@ -159,6 +172,7 @@ _call_directly = FasterAttention.apply  # type: ignore[attr-defined]
 _call_attention = differentiable(
     "FasterAttention", _ops.attention, _ops.run_attention, _save_attention, _attention_grads
 )
+without_derivative(_ops.inference, lambda *inputs: _ops.attention(*inputs)[0])
 _call_weights = differentiable(
     "FasterAttentionWeights", _ops.weights, _ops.run_weights, _save_weights, _weights_grads
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from fasterattn._problem import Problem
 
 # Fields that have batch axes. The first three have them all at full size; the rest may broadcast.
-BATCHED_FIELDS = ("query", "key", "value", "mask", "bias", "tile_offsets")
+BATCHED_FIELDS = ("query", "key", "value", "mask", "bias", "tile_offsets", "tile_spans")
 
 
 def over_batch_axes(

@@ -83,6 +83,19 @@ def differentiable(
     return call
 
 
+def without_derivative(op: Any, otherwise: Callable[..., Any]) -> None:
+    """Has `op` give way to its differentiable twin wherever a derivative may be wanted."""
+
+    def autograd_kernel(keys: Any, *inputs: Any) -> Any:
+        records = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
+        if records or forward_ad._current_level >= 0:
+            return otherwise(*inputs)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
+
+    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+
+
 class _FirstOrderOnly(torch.autograd.Function):
     generate_vmap_rule = True
     backward = staticmethod(refuse_second_order)

@@ -230,9 +230,12 @@ def _with_tiles(problem: Problem, mask: SparseMask) -> Problem:
         )
     checks.check_broadcasts("mask", mask.shape, scores_shape)
     checks.check_tensor("mask", mask._offsets, query.device)
+    spans, entries = mask._lines or (None, None)
     return problem._replace(
         tile_offsets=_raise_rank(mask._offsets, query.dim() - 1),
         tile_columns=mask._columns,
         tile_kinds=mask._kinds,
         tile_patterns=mask._patterns,
+        tile_spans=None if spans is None else _raise_rank(spans, query.dim()),
+        tile_entries=entries,
     )

@@ -1,6 +1,8 @@
 """The torch.library operators: schemas, kernels, fake kernels and vmap rules.
 
-Each takes the backend's name, tensors of its own if any, then the fields of a `Problem`.
+Each takes the backend's name, tensors of its own if any, then the fields of a `Problem`. Exported
+programs hold these calls, so a new argument comes last and defaults to None. The dispatcher drops
+trailing defaults, and so a kernel may be given fewer arguments than its schema lists.
 """
 
 from collections.abc import Callable
@@ -13,11 +15,11 @@ from fasterattn import backends
 from fasterattn._batching import BATCHED_FIELDS
 from fasterattn._problem import (
     Problem,
+    Saved,
     empty_like_rows,
     empty_output,
     empty_statistics,
     empty_weights,
-    rounded_output,
 )
 
 _SCHEMA_TYPES = {
@@ -28,28 +30,46 @@ _SCHEMA_TYPES = {
     float: "float",
     float | None: "float?",
 }
-_PROBLEM_SCHEMA = ", ".join(
-    f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Problem.__annotations__.items()
-)
-_FIELDS = len(Problem._fields)
+_FIELDS = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Problem.__annotations__.items()]
+_REQUIRED = Problem._fields.index("max_keys") + 1
+_REQUIRED_FIELDS, _OPTIONAL_FIELDS = _FIELDS[:_REQUIRED], [f"{x}=None" for x in _FIELDS[_REQUIRED:]]
 
 
 def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp, the unrounded output if that differs, and the statistics."""
-    problem = Problem(*fields)
-    output, statistics = backends.kernels(backend).forward(problem, True)
-    assert statistics is not None
-    lse = statistics[:, :, 0] + statistics[:, :, 1].log()
-    rounded = rounded_output(problem, output)
-    return rounded, lse, _nothing(output) if rounded is output else output, statistics
+    """The output, the log-sum-exp, what restores a 16-bit output's precision, the statistics."""
+    output, saved = backends.kernels(backend).forward(Problem(*fields), True)
+    assert saved is not None
+    lse = saved.statistics[:, :, 0] + saved.statistics[:, :, 1].log()
+    precise = saved.output if saved.residual is None else saved.residual
+    return output, lse, _nothing(output) if precise is output else precise, saved.statistics
+
+
+def saved_of(results: tuple[Tensor, ...]) -> Saved:
+    """From the results of `attention`."""
+    output, _, precise, statistics = results
+    if output.dtype is statistics.dtype:
+        return Saved(output, None, statistics)
+    if precise.dtype is statistics.dtype:
+        return Saved(precise, None, statistics)
+    return Saved(output, precise, statistics)
 
 
 def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     problem = Problem(*fields)
     output, statistics = empty_output(problem), empty_statistics(problem)
-    rounds = output.dtype is not statistics.dtype
-    unrounded = empty_output(problem, unrounded=True) if rounds else _nothing(output)
-    return output, statistics.new_empty(output.shape[:3]), unrounded, statistics
+    precise = _nothing(output)
+    if output.dtype is not statistics.dtype:
+        precise = empty_output(problem, None if backend == "triton" else statistics.dtype)
+    return output, statistics.new_empty(output.shape[:3]), precise, statistics
+
+
+def _run_inference(backend: str, *fields: Any) -> Tensor:
+    """The output alone, with nothing written for a backward pass."""
+    return backends.kernels(backend).forward(Problem(*fields), False)[0]
+
+
+def _fake_inference(backend: str, *fields: Any) -> Tensor:
+    return empty_output(Problem(*fields))
 
 
 def _nothing(like: Tensor) -> Tensor:
@@ -57,29 +77,41 @@ def _nothing(like: Tensor) -> Tensor:
     return like.new_empty(like.shape[0], 0)
 
 
-def run_backward(
-    backend: str,
+def backward_arguments(
+    problem: Problem, saved: Saved, output_grad: Tensor, lse_grad: Tensor | None, bias_grad: bool
+) -> tuple[Any, ...]:
+    """What `attention_backward` takes after the backend's name."""
+    own = saved.output, saved.statistics, output_grad, lse_grad, bias_grad
+    return *own, *problem[:_REQUIRED], saved.residual, *problem[_REQUIRED:]
+
+
+def _read_backward(
     output: Tensor,
     statistics: Tensor,
     output_grad: Tensor,
     lse_grad: Tensor | None,
-    with_bias_grad: bool,
-    *fields: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    bias_grad: bool,
+    *rest: Any,
+) -> tuple[Problem, Saved, Tensor, Tensor | None, bool]:
+    """The inverse of `backward_arguments`."""
+    residual, *optional = rest[_REQUIRED:] or (None,)
+    saved = Saved(output, residual, statistics)
+    return Problem(*rest[:_REQUIRED], *optional), saved, output_grad, lse_grad, bias_grad
+
+
+def run_backward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of query, key, value and bias; the last is empty unless it is asked for."""
-    grads = backends.kernels(backend).backward(
-        Problem(*fields), output, statistics, output_grad, lse_grad, with_bias_grad
-    )
-    bias_grad = _nothing(output) if grads.bias is None else grads.bias
+    grads = backends.kernels(backend).backward(*_read_backward(*arguments))
+    bias_grad = _nothing(grads.query) if grads.bias is None else grads.bias
     return grads.query, grads.key, grads.value, bias_grad
 
 
-def _fake_backward(backend: str, output: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    with_bias_grad, problem = arguments[-_FIELDS - 1], Problem(*arguments[-_FIELDS:])
+def _fake_backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    problem, *_, with_bias_grad = _read_backward(*arguments)
     grads = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if with_bias_grad and problem.bias is not None:
         return *grads, problem.bias.new_empty(problem.bias.shape)
-    return *grads, _nothing(output)
+    return *grads, _nothing(problem.query)
 
 
 def run_weights(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -126,33 +158,49 @@ def _vmap(op: Any, size: int, dims: tuple[int | None, ...], arguments: tuple[Any
     return tuple(results), (0,) * len(results)
 
 
-_FULL_BATCH = ("query", "key", "value", "output", "statistics", "output_grad", "lse_grad")
+_FULL_BATCH = (
+    "query", "key", "value", "output", "residual", "statistics", "output_grad", "lse_grad",
+)  # fmt: skip
 
 
 def _define(
-    name: str, own_schema: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    required: list[str],
+    results: int,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
 ) -> Any:
-    qualified = f"fasterattn::{name}"
+    qualified, arguments = f"fasterattn::{name}", ["str backend", *required, *_OPTIONAL_FIELDS]
     torch.library.define(
         qualified,
-        f"(str backend, {own_schema}{_PROBLEM_SCHEMA}) -> ({', '.join(['Tensor'] * results)})",
+        f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})",
         # The results' strides follow the operands', so a compiler must not change those.
         tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
     )
     op = getattr(torch.ops.fasterattn, name).default
     torch.library.register_kernel(qualified, None, kernel)
     torch.library.register_fake(qualified, fake)
-    torch.library.register_vmap(
-        qualified, lambda info, dims, *arguments: _vmap(op, info.batch_size, dims, arguments)
-    )
+
+    def mapped(info: Any, dims: tuple[int | None, ...], *given: Any) -> Any:
+        if op is not inference:
+            return _vmap(op, info.batch_size, dims, given)
+        return _vmap(attention, info.batch_size, dims, given)[0][0], 0
+
+    torch.library.register_vmap(qualified, mapped)
     return op
 
 
-attention = _define("attention", "", 4, run_attention, _fake_attention)
-weights = _define("weights", "", 2, run_weights, _fake_weights)
+attention = _define("attention", _REQUIRED_FIELDS, 4, run_attention, _fake_attention)
+inference = _define("attention_inference", _REQUIRED_FIELDS, 1, _run_inference, _fake_inference)
+weights = _define("weights", _REQUIRED_FIELDS, 2, run_weights, _fake_weights)
 attention_backward = _define(
     "attention_backward",
-    "Tensor output, Tensor statistics, Tensor output_grad, Tensor? lse_grad, bool with_bias_grad, ",
+    [
+        "Tensor output, Tensor statistics, Tensor output_grad, Tensor? lse_grad",
+        "bool with_bias_grad",
+        *_REQUIRED_FIELDS,
+        "Tensor? residual=None",
+    ],
     4,
     run_backward,
     _fake_backward,

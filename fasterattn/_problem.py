@@ -44,6 +44,10 @@ class Problem(NamedTuple):
     max_queries: int | None = None  # the caller's bounds on one sequence
     max_keys: int | None = None
 
+    # The SparseMask again, as a GPU walks it; see `sorted_lines`. None if it was stored without.
+    tile_spans: Tensor | None = None
+    tile_entries: Tensor | None = None
+
     @property
     def score_scale(self) -> float:
         return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
@@ -52,6 +56,22 @@ class Problem(NamedTuple):
         """The four tensors of the SparseMask, which must be present."""
         tiles = (self.tile_offsets, self.tile_columns, self.tile_kinds, self.tile_patterns)
         return cast(tuple[Tensor, Tensor, Tensor, Tensor], tiles)
+
+
+class Saved(NamedTuple):
+    """What a backward pass needs of its forward pass.
+
+    It subtracts dO . O from every key's dO . V. The rounding of a 16-bit output would be the same
+    error for all of a row's keys, and add up in dQ when keys and values have a mean. So a backend
+    saves the output in the scores' dtype, or else with its residual.
+    """
+
+    output: Tensor
+    residual: Tensor | None  # what rounding took from `output`, in the same dtype
+    statistics: Tensor
+
+    def unrounded(self) -> Tensor:
+        return self.output if self.residual is None else self.output.float() + self.residual
 
 
 class Gradients(NamedTuple):
@@ -87,19 +107,18 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
     )
 
 
-def empty_output(problem: Problem, unrounded: bool = False) -> Tensor:
-    """An `unrounded` output is in the scores' dtype, for the backward pass to read.
-
-    That subtracts dO . O from every key's dO . V. The rounding of a 16-bit output would be the same
-    error for all of a row's keys, and add up in dQ when keys and values have a mean.
-    """
-    dtype = score_dtype(problem.query.dtype) if unrounded else None
+def empty_output(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     return empty_like_rows(problem.query, problem.value.shape[3], dtype)
 
 
-def rounded_output(problem: Problem, unrounded: Tensor) -> Tensor:
-    same = unrounded.dtype is problem.query.dtype
-    return unrounded if same else empty_output(problem).copy_(unrounded)
+def with_adjacent_features(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy that can be read by the vector. Expanded axes stay expanded."""
+    strides = tensor.stride()
+    if strides[3] == 1:
+        return tensor
+    distinct = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
+    compact = tensor.as_strided((*distinct[:3], tensor.shape[3]), strides).contiguous()
+    return compact.expand(tensor.shape)
 
 
 def empty_weights(problem: Problem) -> Tensor:
@@ -107,7 +126,7 @@ def empty_weights(problem: Problem) -> Tensor:
 
 
 def empty_statistics(problem: Problem) -> Tensor:
-    """[B, H, 3, L]: each row's largest logit, its sum of exp(logit - largest), and its threshold.
+    """[B, H, 3, L]: `row_max` of the logits, `row_sum` of exp(logit - row_max), and `threshold`.
 
     The sink counts as a logit. An empty row has a finite first entry and a sum of 0. The two are
     kept apart because their log-sum-exp would lose the sum under a bias of -1e9. The top-k

@@ -41,6 +41,8 @@ def select_rows(problem: Problem, rows: Any) -> Problem:
         tile_columns=None,
         tile_kinds=None,
         tile_patterns=None,
+        tile_spans=None,
+        tile_entries=None,
     )
 
 

@@ -4,13 +4,15 @@ Every tensor goes through `save_for_backward`, so that in-place changes are caug
 checkpointing and offloading see it.
 """
 
-from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fasterattn._problem import Problem
+from fasterattn._eager import is_plain
+from fasterattn._ops import attention, saved_of
+from fasterattn._problem import Problem, Saved
 
 _KINDS = list(Problem.__annotations__.values())
 _TENSORS = [n for n, kind in enumerate(_KINDS) if kind in (Tensor, Tensor | None)]
@@ -19,12 +21,20 @@ _tensors_of, _scalars_of = itemgetter(*_TENSORS), itemgetter(*_SCALARS)
 _in_field_order = itemgetter(*map((_TENSORS + _SCALARS).index, range(len(_KINDS))))
 
 
-def save(ctx: Any, fields: Sequence[Any], result: Tensor, statistics: Tensor) -> None:
-    ctx.scalars = _scalars_of(fields)
-    ctx.save_for_backward(result, statistics, *_tensors_of(fields))
+def save(ctx: Any, problem: Problem, saved: Saved) -> None:
+    ctx.scalars, ctx.output_version = _scalars_of(problem), None
+    output, residual, statistics = saved
+    if residual is not None and is_plain((output,)):
+        # The caller may change a 16-bit output in place. This alias sees that, and holds no memory.
+        ctx.output_version = alias = output.detach()
+        output, alias.data = output.data, output.new_empty(0)
+    ctx.save_for_backward(output, residual, statistics, *_tensors_of(problem))
 
 
-def restore(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
-    """The problem, the result and the statistics."""
-    saved = ctx.saved_tensors
-    return Problem._make(_in_field_order(saved[2:] + ctx.scalars)), saved[0], saved[1]
+def restore(ctx: Any) -> tuple[Problem, Saved]:
+    tensors = ctx.saved_tensors
+    problem, saved = Problem._make(_in_field_order(tensors[3:] + ctx.scalars)), Saved(*tensors[:3])
+    if ctx.output_version is not None and ctx.output_version._version:
+        with torch.no_grad():
+            saved = saved_of(attention(ctx.backend, *problem))
+    return problem, saved

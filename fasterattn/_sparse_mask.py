@@ -13,6 +13,7 @@ from fasterattn._tile_bits import (
     classify,
     pack_words,
     ranges,
+    sorted_lines,
     span_words,
     tile_count,
     tiles_to_dense,
@@ -28,10 +29,15 @@ class SparseMask:
     Build one with `longformer`, `bigbird`, `documents` or `from_dense`.
     """
 
-    def __init__(self, shape: Sequence[int], tiles: Sequence[Tensor]) -> None:
-        """Not public: `tiles` go to the kernels unchecked."""
+    _lines: Sequence[Tensor] = ()  # see `sorted_lines`; a pickle of 0.1.0 has none
+
+    def __init__(
+        self, shape: Sequence[int], tiles: Sequence[Tensor], lines: Sequence[Tensor] = ()
+    ) -> None:
+        """Not public: the tensors go to the kernels unchecked."""
         self._shape = torch.Size(shape)
         self._offsets, self._columns, self._kinds, self._patterns = tiles
+        self._lines = lines or sorted_lines(self._offsets, self._columns, self._kinds, shape[-1])
 
     @property
     def shape(self) -> torch.Size:
@@ -163,7 +169,8 @@ class SparseMask:
         """The same mask on `device`."""
         if isinstance(device, torch.dtype | Tensor):
             raise TypeError(f"device must be a torch.device, a name or an index, got {device}")
-        return SparseMask(self.shape, [tensor.to(device) for tensor in self._tiles()])
+        tiles, lines = ([x.to(device) for x in some] for some in (self._tiles(), self._lines))
+        return SparseMask(self.shape, tiles, lines)
 
     def __repr__(self) -> str:
         return (

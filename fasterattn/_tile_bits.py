@@ -75,6 +75,28 @@ def classify(
     return offsets, columns[visible].int(), kinds[visible], torch.cat(patterns)
 
 
+def sorted_lines(
+    offsets: Tensor, columns: Tensor, kinds: Tensor, keys: int
+) -> tuple[Tensor, Tensor]:
+    """A SparseMask's rows of tiles and then its columns, each with its full tiles first.
+
+    The spans, int64 [..., rows + columns, 3], say where a line starts, turns to mixed tiles, and
+    stops in the entries. Those are int32 [2 * tiles, 2]: a place along the line, and a kind.
+    """
+    *leading, stops = offsets.shape
+    rows, lines, device = stops - 1, stops - 1 + tile_count(keys), offsets.device
+    tiles = torch.arange(len(columns), device=device)
+    stop = torch.searchsorted(offsets.flatten().contiguous(), tiles, right=True) - 1
+    first_line, row = stop // stops * lines, stop % stops
+    ranks = 2 * (first_line + torch.stack([row, rows + columns])) + (kinds != FULL_TILE)
+    # `offsets` may be a slice of the mask's. Tiles outside it sort before every line.
+    ranks, order = torch.where(row < rows, ranks, -1).flatten().sort(stable=True)
+    entries = torch.stack([torch.cat([columns, row.int()]), kinds.repeat(2)], 1)[order]
+    every_line = torch.arange(torch.Size(leading).numel() * lines, device=device)
+    spans = torch.searchsorted(ranks, 2 * every_line[:, None] + torch.arange(3, device=device))
+    return spans.view(*leading, lines, 3), entries
+
+
 def tiles_to_dense(
     offsets: Tensor,
     columns: Tensor,

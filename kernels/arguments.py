@@ -1,4 +1,4 @@
-"""The structs that kernels take. On the host they hold tensors and numbers; in a kernel, values.
+"""The structs that kernels take. On the host they hold buffers and numbers; in a kernel, values.
 
 A field that is None is a compile-time constant, so an option that is off costs nothing. A struct
 that holds a View ends in `end=None`: Triton 3.6 forgets the constants of a nested tuple unless a
@@ -6,11 +6,11 @@ constant follows it.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fasterattn import _problem
 
@@ -18,7 +18,7 @@ TILE = tl.constexpr(_problem.TILE)
 FULL_TILE = tl.constexpr(_problem.FULL_TILE)
 EMPTY_TILE = tl.constexpr(-2)
 _SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
-_WIDE_STRIDE = 2**22  # below it, 256 lines and 256 columns together stay within an int32
+_KNOWN_MULTIPLE = 16  # Triton notices by itself when an int is a multiple of this, and no other
 
 
 class View(NamedTuple):
@@ -30,20 +30,22 @@ class View(NamedTuple):
     line_stride: int
     column_stride: int
     width: Any
-    # Constants, for `load_tile` and `store_tile`:
-    lanes: Any = None  # the width, padded to a power of two
-    wide: Any = None  # whether offsets within a tile need 64 bits
+    # The rest are constants.
+    multiple: Any  # divides the first three strides, so that loads can be that wide
+    # A tile is one or two parts, each a power of two wide: 80 features are 64 and 16.
+    lanes: Any = None
+    more_lanes: Any = None  # 0 if there is no second part
+    wide: Any = None  # whether offsets need 64 bits, which take twice the registers
 
 
 class Tiles(NamedTuple):
-    """For each line of TILE x TILE tiles, those that are not empty, by rising index.
+    """For each line of TILE x TILE tiles: its full ones, then its mixed ones, by rising index.
 
     If each line is of one kind throughout, `spans` holds that kind, and there are no entries.
     """
 
-    spans: View  # [B, H, lines, 2]: where a line's entries start and stop in:
-    indices: Any  # int32 [entries]: the tile's place along the line
-    kinds: Any  # int32 [entries]: FULL_TILE, or an index into:
+    spans: View  # [B, H, lines, 3]: where a line starts, turns to mixed tiles, and stops in:
+    entries: Any  # int32 [entries, 2]: the place along the line; FULL_TILE, or an index into:
     patterns: Any  # int64 [patterns, TILE]; bit j of word i: query i sees key j
     end: None = None
 
@@ -68,13 +70,13 @@ class Call(NamedTuple):
     query: View
     key: View
     value: View
-    statistics: Any  # float32 [B, H, 3, L], contiguous
+    statistics: Any  # float32 [B, H, 3, L], contiguous; None if nothing will read them
     scale: float
     to_log2: float  # turns a difference of scores into a base-2 exponent
     softcap: float | None
     bias: Any  # View or None
-    slopes: Any  # float32 [H] or None
-    far: float  # what clamping the query offset took off every ALiBi distance
+    alibi_slopes: Any  # float32 [H] or None
+    extra_distance: float  # what clamping the query offset took off every ALiBi distance
     sinks: Any  # float32 [H] or None
     dropout: Any  # Dropout or None
     tiles: Any  # Tiles or None
@@ -95,6 +97,7 @@ class Region(NamedTuple):
     lowest: int  # query i sees key j only if lowest <= j - i <= highest
     highest: int
     offset: int  # query i is at the position of key i + offset
+    sorted_programs: int  # about how many programs in a row start longest first
     first_batch: int
     batches: int
     first_key_head: int
@@ -116,6 +119,7 @@ class Spec(NamedTuple):
     fold: Any  # query heads of one group that share a tile's query lanes
     transposed: Any  # tiles are [keys, rows]
     unscaled: Any  # scores stay bare dot products, and `to_log2` holds the scale
+    shifted: Any  # the backward pass tries `shifted_weights` first
     cut: Any  # the region may start inside a block of rows
     precision: Any  # of float32 products
     # Whether `Call` has these. Triton 3.6 cannot compare a tuple that holds a View with None.
@@ -123,20 +127,23 @@ class Spec(NamedTuple):
     has_tiles: Any
 
 
-def view(tensor: Tensor, least_lanes: int = _SMALLEST_DOT) -> View:
-    """A tensor that is read and written by tile. Its width is a compile-time constant."""
-    batch, head, line, column = tensor.stride()
-    constants = _constants(tensor.shape[3], least_lanes, max(line, column) >= _WIDE_STRIDE)
-    return View(tensor, batch, head, line, column, *constants)
+def view(buffer: Any, least_lanes: int = _SMALLEST_DOT) -> View:
+    """A buffer that is read and written by tile. Its width is a compile-time constant."""
+    batch, head, line, column = buffer.strides
+    width, *parts = _width_and_parts(buffer.shape[3], least_lanes)
+    wide = constant(buffer.span() >= 2**31)
+    return View(
+        buffer, batch, head, line, column, width, _multiple(batch, head, line), *parts, wide
+    )
 
 
-def broadcast_view(tensor: Tensor, width: int) -> View:
-    """A tensor whose axes of size 1 repeat."""
+def broadcast_view(buffer: Any, width: int) -> View:
+    """A buffer whose axes of size 1 repeat."""
     batch, head, line, column = (
         0 if size == 1 else stride
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        for size, stride in zip(buffer.shape, buffer.strides, strict=True)
     )
-    return View(tensor, batch, head, line, column, width)
+    return View(buffer, batch, head, line, column, width, constant(1))
 
 
 def power_of_two(least: int) -> int:
@@ -147,26 +154,36 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
+constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+
+
+def _multiple(*strides: int) -> Any:
+    common = math.gcd(_KNOWN_MULTIPLE, *strides)
+    return constant(1 if common == _KNOWN_MULTIPLE else common)
+
+
 @functools.cache
-def _constants(width: int, least_lanes: int, wide: bool) -> tuple[Any, Any, Any]:
-    lanes = max(power_of_two(width), least_lanes)
-    return tl.constexpr(width), tl.constexpr(lanes), tl.constexpr(wide)
+def _width_and_parts(width: int, least_lanes: int) -> tuple[Any, Any, Any]:
+    padded = max(power_of_two(width), least_lanes)
+    rest = max(power_of_two(width - padded // 2), least_lanes)
+    lanes, more_lanes = (padded // 2, rest) if rest < padded // 2 else (padded, 0)
+    return constant(width), constant(lanes), constant(more_lanes)
 
 
 # Triton compiles a kernel anew when an int in a tuple becomes 1 or a multiple of 16, and ignores
-# `do_not_specialize` there. A sealed int is never either, so lengths cause no recompilation.
-LONGEST = 2**27  # tokens; sealed sums of two lengths then fit an int32
+# `do_not_specialize` there. An encoded int is never either, so lengths cause no recompilation.
+LONGEST = 2**27  # tokens; encoded sums of two lengths then fit an int32
 
 
-def seal(number: int) -> int:
+def encode(number: int) -> int:
     return 4 * number + 2
 
 
 @triton.jit
-def unseal(number: tl.tensor) -> tl.tensor:
+def decode(number: tl.tensor) -> tl.tensor:
     return number >> 2
 
 
 @triton.jit
-def open_region(sealed: Region) -> Region:
-    return Region(*[unseal(number) for number in sealed])
+def decode_region(encoded: Region) -> Region:
+    return Region(*[decode(number) for number in encoded])

@@ -1,4 +1,6 @@
-"""The three passes of the Triton backend, as sequences of launches on the current device."""
+"""The three passes of the Triton backend. Each allocates its results, then runs its program."""
+
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -6,87 +8,122 @@ from torch import Tensor
 from fasterattn._problem import (
     Gradients,
     Problem,
+    Saved,
     empty_like_rows,
     empty_output,
     empty_statistics,
     empty_weights,
+    with_adjacent_features,
 )
-from fasterattn.kernels import bias_grad, selection
-from fasterattn.kernels.arguments import broadcast_view, view
-from fasterattn.kernels.backward import Upstream, key_grad, new_pairs, query_grad
-from fasterattn.kernels.forward import attend
+from fasterattn._tile_bits import sorted_lines
+from fasterattn.kernels import bias_grad, key_grad, query_grad, selection
+from fasterattn.kernels.arguments import broadcast_view
+from fasterattn.kernels.forward import attend, output_views
+from fasterattn.kernels.gradients import new_upstream
 from fasterattn.kernels.plan import make_plan
-from fasterattn.kernels.softmax import TOTAL
+from fasterattn.kernels.program import Buffer, Program, run
+from fasterattn.kernels.softmax import ROW_SUM
 from fasterattn.kernels.weights import write_weights
 
 
-def forward(problem: Problem, unrounded: bool = False) -> tuple[Tensor, Tensor]:
-    output, statistics = empty_output(problem, unrounded), empty_statistics(problem)
-    if statistics.numel():
-        plan = make_plan(problem, statistics)
-        for part in selection.selected(plan, selection.regions(plan), rank=True):
-            attend(part, output)
-    return output, statistics
+def forward(problem: Problem, for_backward: bool = False) -> tuple[Tensor, Saved | None]:
+    output, residual, statistics = empty_output(problem), None, None
+    if for_backward:
+        statistics = empty_statistics(problem)
+        residual = None if output.dtype is torch.float32 else torch.empty_like(output)
+    run(_plan_forward, _with_lines(problem), output, residual, statistics)
+    return output, None if statistics is None else Saved(output, residual, statistics)
+
+
+def _plan_forward(
+    program: Program,
+    problem: Problem,
+    output: Buffer,
+    residual: Buffer | None,
+    statistics: Buffer | None,
+) -> None:
+    if all(output.shape[:3]):
+        plan = make_plan(program, problem, statistics)
+        for part in selection.selected(plan, selection.regions(problem), rank=True):
+            attend(part, output, residual)
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = problem._replace(value=problem.key[..., :0])
-    result, statistics = empty_weights(problem), empty_statistics(problem)
-    if not statistics.numel():
-        return result, statistics
-    plan = make_plan(problem, statistics)
-    result.zero_()
-    for part in selection.selected(plan, selection.regions(plan), rank=True):
-        attend(part, empty_output(problem))
+    result, statistics = empty_weights(problem).zero_(), empty_statistics(problem)
+    if statistics.numel():
+        run(_plan_weights, _with_lines(problem), empty_output(problem), statistics, result)
+    # A NaN score makes its whole row NaN, the skipped tiles included.
+    is_nan = statistics[:, :, ROW_SUM.value, :, None].isnan()
+    return result.masked_fill_(is_nan, torch.nan), statistics
+
+
+def _plan_weights(
+    program: Program, problem: Problem, no_output: Buffer, statistics: Buffer, result: Buffer
+) -> None:
+    plan = make_plan(program, problem, statistics)
+    for part in selection.selected(plan, selection.regions(problem), rank=True):
+        attend(part, no_output, None)
         tiling = part.tiling("weights")
         programs = part.row_programs(tiling)
         grid = programs, part.splits(programs)
         part.launch(write_weights, grid, tiling, broadcast_view(result, result.shape[3]))
-    # A NaN score makes its whole row NaN, the skipped tiles included.
-    return result.masked_fill_(
-        statistics[:, :, TOTAL.value, :, None].isnan(), torch.nan
-    ), statistics
 
 
 def backward(
     problem: Problem,
-    output: Tensor,
-    statistics: Tensor,
+    saved: Saved,
     output_grad: Tensor,
     lse_grad: Tensor | None,
     with_bias_grad: bool,
 ) -> Gradients:
+    output, residual, statistics = saved
+    if residual is None and problem.query.dtype is not torch.float32:
+        # A graph that was traced before the operator took a residual passes none.
+        output, residual, statistics = cast(Saved, forward(problem, True)[1])
     bias = problem.bias if with_bias_grad else None
-    query, key, value = (empty_like_rows(operand, operand.shape[3]) for operand in problem[:3])
+    query, key, value = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if not statistics.numel() or not key.shape[2]:
         zeros = None if bias is None else bias.new_zeros(bias.shape)
         return Gradients(query.zero_(), key.zero_(), value.zero_(), zeros)
 
-    plan = make_plan(problem, statistics.contiguous())
-    parts, by_column = selection.regions(plan), plan.tiles(by_column=True)
-    lse_grad = None if lse_grad is None else lse_grad.contiguous()
-    normalisers, centres = new_pairs(statistics), new_pairs(statistics)
-    roundings = centres if problem.seed is None else new_pairs(statistics)
-    upstream = Upstream(view(output), view(output_grad), normalisers, centres, roundings)
     # Where several launches add to one element, they do so in float32.
-    split_rows = parts[0].rows < plan.region.rows
+    parts = [] if problem.top_k is None else selection.regions(problem)
+    several = len(parts) > 1
+    split_rows = several and parts[0].rows < query.shape[2]
     if split_rows:
         key, value = (torch.zeros_like(grad, dtype=torch.float32) for grad in (key, value))
-    bias_sums = None if bias is None else bias_grad.new_sums(problem, bias, add=len(parts) > 1)
+    bias_sums = None if bias is None else bias_grad.new_sums(problem, bias, add=several)
+    run(
+        _plan_backward, _with_lines(problem), output, residual, statistics.contiguous(),
+        with_adjacent_features(output_grad), None if lse_grad is None else lse_grad.contiguous(),
+        query, key, value, bias_sums,
+    )  # fmt: skip
+    if split_rows:
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    if bias is not None and bias_sums is not None:
+        bias = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
+    return Gradients(query, key, value, bias)
 
+
+def _plan_backward(program: Program, problem: Problem, *buffers: Buffer) -> None:
+    output, residual, statistics, output_grad, lse_grad, query, key, value, bias_sums = buffers
+    plan = make_plan(program, problem, statistics)
+    parts, upstream = selection.regions(problem), new_upstream(plan, output_grad, lse_grad)
+    by_column = plan.tiles(by_column=True) if key_grad.padding_of(plan) is None else None
     for selected in selection.selected(plan, parts, rank=False):
         # Only now, so that the selection runs the very kernel that the forward pass compiled.
         part = selected.with_fields(lse_grad=lse_grad)
-        tiling = part.tiling("query_grad")
-        part.launch(query_grad, (part.row_programs(tiling),), tiling, upstream, view(query))
-        tiling, results = part.tiling("key_grad"), (view(key), view(value))
-        grid = (part.key_programs(tiling),)
-        part.with_fields(tiles=by_column).launch(
-            key_grad, grid, tiling, upstream, *results, split_rows
-        )
+        query_grad.sum_region(part, upstream, output_views(output, residual), query)
+        split_rows = parts[0].rows < plan.region.rows
+        key_grad.sum_region(part.with_fields(tiles=by_column), upstream, key, value, split_rows)
         if bias_sums is not None:
             bias_grad.sum_region(part, upstream, bias_sums, add=len(parts) > 1)
 
-    if bias is not None and bias_sums is not None:
-        bias = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
-    return Gradients(query, key.to(query.dtype), value.to(query.dtype), bias)
+
+def _with_lines(problem: Problem) -> Problem:
+    """A pickle or an exported program may hold a SparseMask that is listed by row alone."""
+    if problem.tile_offsets is None or problem.tile_spans is not None:
+        return problem
+    spans, entries = sorted_lines(*problem.tiles()[:3], problem.key.shape[2])
+    return problem._replace(tile_spans=spans, tile_entries=entries)

@@ -12,14 +12,23 @@ import triton.language as tl
 from torch import Tensor
 
 from fasterattn._problem import Problem
-from fasterattn.kernels.arguments import Call, Region, View, broadcast_view, ceil_div, open_region
-from fasterattn.kernels.backward import Upstream, load_centre, load_pair, scores_grad
+from fasterattn.kernels.arguments import (
+    Call,
+    Region,
+    View,
+    broadcast_view,
+    ceil_div,
+    constant,
+    decode_region,
+)
 from fasterattn.kernels.blocks import keys_at, rows_at, whole_area
+from fasterattn.kernels.gradients import Upstream, load_terms, scores_grad
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
+from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import Tile, pair_products, score
-from fasterattn.kernels.softmax import Normaliser, weights_of
-from fasterattn.kernels.walk import key_walk_within, step_at
+from fasterattn.kernels.softmax import weights_of
+from fasterattn.kernels.walk import step_at, whole_key_walk
 
 
 class Summed(NamedTuple):
@@ -38,12 +47,12 @@ def new_sums(problem: Problem, bias: Tensor, add: bool) -> Tensor:
     return bias.new_zeros(bias.shape, dtype=torch.float32) if add else bias.new_empty(bias.shape)
 
 
-def sum_region(plan: Plan, upstream: Upstream, sums: Tensor, add: bool) -> None:
+def sum_region(plan: Plan, upstream: Upstream, sums: Buffer, add: bool) -> None:
     region, tiling = plan.region, plan.tiling("bias_grad")
     counts = region.batches, region.key_heads * region.group, plan.row_blocks(tiling)
     owners = math.prod(n for n, size in zip(counts, sums.shape[:3], strict=True) if size != 1)
     grid = (owners * ceil_div(region.keys, tiling.keys),)
-    summed = Summed(*(tl.constexpr(size == 1) for size in sums.shape[:3]))
+    summed = Summed(*(constant(size == 1) for size in sums.shape[:3]))
     result = broadcast_view(sums, sums.shape[3])
     plan.launch(_bias_grad, grid, tiling, upstream, result, summed, add)
 
@@ -62,14 +71,14 @@ def _share(
 @triton.jit
 def _bias_grad(
     call: Call,
-    sealed: Region,
+    encoded: Region,
     spec: tl.constexpr,
     upstream: Upstream,
     result: View,
     summed: tl.constexpr,
     add: tl.constexpr,
 ) -> None:
-    region = open_region(sealed)
+    region = decode_region(encoded)
     row_block = region.first_row // spec.rows
     row_blocks = tl.cdiv(region.first_row + region.rows, spec.rows) - row_block
     head, heads = region.first_key_head * region.group, region.key_heads * region.group
@@ -86,19 +95,20 @@ def _bias_grad(
         area = whole_area(region, batch + matrix // heads)
         rows = rows_at(area, region, head + matrix % heads, start, spec)
         query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
-        normaliser = Normaliser(*load_pair(upstream.normalisers, rows, spec))
-        centre = load_centre(call, upstream, rows, spec)
-        walk = key_walk_within(call, region, area, rows, bounds, spec)
+        normaliser, delta = load_terms(call, upstream, rows, True, spec)
+        walk = whole_key_walk(call, region, area, rows, bounds, spec)
         for step in tl.range(walk.first, walk.stop, num_stages=1):
             step_key, kind = step_at(call, walk, step, spec)
             # A listed tile may be wider than this program's.
             if step_key == first_key:
                 keys = keys_at(area, rows.head // region.group, first_key, spec)
                 tile = Tile(area, rows, keys, kind)
-                scores, _ = score(call, region, tile, query, load_tile(call.key, keys), spec)
+                scores, _ = score(
+                    call, region, tile, (query, load_tile(call.key, keys)), True, spec
+                )
                 weights = weights_of(call, scores, normaliser, spec)
                 used_grad = pair_products(output_grad, load_tile(call.value, keys), spec)
-                grad = scores_grad(call, tile, weights, used_grad, centre, spec)
+                grad = scores_grad(call, tile, weights, used_grad, delta, spec)
                 total += tl.where(rows.valid[:, None], grad, 0.0)
 
     lines = row_block * spec.rows + tl.arange(0, 1 if summed.rows else spec.rows)

@@ -57,7 +57,8 @@ def rows_at(area: Area, region: Region, head: tl.tensor, start: tl.tensor, spec:
     last = tl.minimum(start + spec.rows // spec.fold, area.stop_row) - 1
     if spec.fold == 1:
         heads, steps = head + tl.zeros_like(lanes), lanes
-        valid = steps < area.stop_row - start
+        # The left side is a constant for each register, where `steps` would take one each.
+        valid = steps // 16 * 16 < area.stop_row - start - steps % 16
     else:
         heads, steps = head + lanes % spec.fold, lanes // spec.fold
         valid = (steps < area.stop_row - start) & (heads // region.group == head // region.group)
@@ -120,10 +121,21 @@ def scratch_rows(region: Region, numbers: tl.tensor) -> Rows:
 
 @triton.jit
 def _place(region: Region, lines: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Splits the program id into batch, line and block. Only grid axis 0 may pass 65,535."""
-    blocks = tl.num_programs(0) // (region.batches * lines)
-    matrix, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    return region.first_batch + matrix // lines, matrix % lines, block, blocks
+    """Splits the program id into batch, line and block. Only grid axis 0 may pass 65,535.
+
+    Programs start in order. Under a causal mask block 0 has the most work, so a run of lines takes
+    each block in turn and ends on short ones. Runs are kept short, for their operands to stay in
+    the cache, and the first is the one that is cut.
+    """
+    matrices = region.batches * lines
+    blocks = tl.num_programs(0) // matrices
+    run = tl.minimum(region.sorted_programs // blocks + 1, matrices)
+    missing = (run - matrices % run) % run
+    first = tl.maximum((tl.program_id(0) // blocks + missing) // run * run - missing, 0)
+    run = tl.where(first == 0, run - missing, run)
+    within = tl.program_id(0) - first * blocks
+    matrix = first + within % run
+    return region.first_batch + matrix // lines, matrix % lines, within // run, blocks
 
 
 @triton.jit

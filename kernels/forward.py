@@ -9,107 +9,158 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fasterattn.kernels import softmax
-from fasterattn.kernels.arguments import Call, Region, Spec, View, open_region, view
-from fasterattn.kernels.blocks import Rows, keys_at, own_rows, scratch_rows
+from fasterattn.kernels.arguments import (
+    Call,
+    Region,
+    Spec,
+    View,
+    decode_region,
+    view,
+)
+from fasterattn.kernels.blocks import Area, Rows, keys_at, own_rows, scratch_rows
 from fasterattn.kernels.dropout import survives
-from fasterattn.kernels.memory import load_tile, scratch_row, store_tile
+from fasterattn.kernels.memory import load_tile, scaled, scratch_row, store_tile, zero_tile
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
+from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import Tile, add_product, score
 from fasterattn.kernels.softmax import LOWEST, Softmax
-from fasterattn.kernels.walk import key_walk, own_share, step_at
+from fasterattn.kernels.walk import Walk, key_walks, own_share, step_at
 
 _SPLIT_LANES = tl.constexpr(MOST_SPLITS)
+
+
+class Output(NamedTuple):
+    rounded: View
+    residual: View  # what rounding took away; its pointer is None if that is not wanted
+    end: None = None
 
 
 class Partials(NamedTuple):
     """float32, for each row of the region and each split."""
 
-    sums: Any  # [rows, splits, value lanes]
-    states: Any  # [rows, splits, 2]: the peak and the total
+    sums: Any  # [rows, splits, the lanes of both parts of a value]
+    states: Any  # [rows, splits, 2]: the row's maximum and its sum
 
 
-def attend(plan: Plan, output: Tensor) -> None:
+def output_views(output: Buffer, residual: Buffer | None) -> Output:
+    rounded = view(output)
+    return Output(rounded, rounded._replace(pointer=None) if residual is None else view(residual))
+
+
+def attend(plan: Plan, output: Buffer, residual: Buffer | None) -> None:
     """Writes the output and the statistics of the plan's region."""
-    tiling = plan.tiling("forward")
-    programs = plan.row_programs(tiling)
-    splits = plan.splits(programs) if plan.is_decoding else 1
+    tiling, results = plan.tiling("forward"), output_views(output, residual)
+    programs, decoding = plan.row_programs(tiling), plan.is_decoding
+    splits = plan.splits(programs) if plan.is_short_chunk else 1
     if splits == 1:
-        plan.launch(_attend, (programs,), tiling, view(output), None)
+        plan.launch(_attend, (programs,), tiling, results, None, decoding)
         return
-    rows, lanes = plan.region.size, plan.call.value.lanes.value
-    sums, states = (output.new_empty(rows, splits, n, dtype=torch.float32) for n in (lanes, 2))
-    plan.launch(_attend, (programs, splits), tiling, None, Partials(sums, states))
-    plan.launch(_merge, (rows,), tiling, view(output), Partials(sums, states), splits)
+    rows, value = plan.region.size, plan.call.value
+    widths = value.lanes.value + value.more_lanes.value, 2
+    partials = Partials(*(plan.program.scratch(torch.float32, rows, splits, n) for n in widths))
+    plan.launch(_attend, (programs, splits), tiling, None, partials, decoding)
+    plan.launch(_merge, (rows,), tiling._replace(warps=4), results, partials, splits)
 
 
 @triton.jit
 def _attend(
-    call: Call, sealed: Region, spec: tl.constexpr, output: View, partials: Partials
+    call: Call,
+    encoded: Region,
+    spec: tl.constexpr,
+    output: Output,
+    partials: Partials,
+    decoding: tl.constexpr,
 ) -> None:
-    region = open_region(sealed)
+    region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
     if rows.last < rows.first:
         return
     query = load_tile(call.query, rows)
-    state = softmax.begin(call, rows, spec)
-    sums = tl.zeros([spec.rows, call.value.lanes], tl.float32)
-
-    walk = key_walk(call, region, area, rows, spec)
+    running = softmax.begin(call, rows, spec), zero_tile(call.value, spec.rows)
+    interior, edge = key_walks(call, region, area, rows, decoding, spec)
+    if not decoding:
+        if partials is not None:
+            interior = own_share(interior)
+        running = _add_keys(call, region, area, rows, query, running, interior, False, spec)
     if partials is not None:
-        walk = own_share(walk)
-    key_head = rows.head // region.group
-    if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
-        for step in range(walk.first, walk.stop):
-            start, kind = step_at(call, walk, step, spec)
-            tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
-            scores, _ = score(call, region, tile, query, load_tile(call.key, tile.keys), spec)
-            state, weights, rescale = softmax.update(call, state, scores)
-            if call.dropout is not None:
-                weights = tl.where(survives(call, tile, spec), weights, 0.0)
-            sums = add_product(
-                sums * rescale[:, None], weights, load_tile(call.value, tile.keys), spec
-            )
+        edge = own_share(edge)
+    state, sums = _add_keys(call, region, area, rows, query, running, edge, True, spec)
 
     if partials is None:
         _finish(call, region, rows, output, state, sums, spec)
     else:
         slot = scratch_row(region, rows) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(_partial_sums(call, partials, slot), sums, rows.valid[:, None])
-        tl.store(partials.states + 2 * slot, state.peak, rows.valid)
-        tl.store(partials.states + 2 * slot + 1, state.total, rows.valid)
+        pointers = _partial_sums(call, partials, slot)
+        for part in tl.static_range(len(sums)):
+            tl.store(pointers[part], sums[part], rows.valid[:, None])
+        tl.store(partials.states + 2 * slot, state.row_max, rows.valid)
+        tl.store(partials.states + 2 * slot + 1, state.row_sum, rows.valid)
+
+
+@triton.jit
+def _add_keys(
+    call: Call,
+    region: Region,
+    area: Area,
+    rows: Rows,
+    query: tl.tuple,
+    running: tl.tuple,
+    walk: Walk,
+    edge: tl.constexpr,
+    spec: Spec,
+) -> tuple[Softmax, tl.tuple]:
+    """Takes the `running` softmax and sums of values along a walk."""
+    state, sums = running
+    key_head = rows.head // region.group
+    if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
+        for step in range(walk.first, walk.stop):
+            start, kind = step_at(call, walk, step, spec)
+            tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
+            key = load_tile(call.key, tile.keys, edge)
+            scores, _ = score(call, region, tile, (query, key), edge, spec)
+            state, weights, rescale = softmax.update(call, state, scores)
+            if call.dropout is not None:
+                weights = tl.where(survives(call, tile, spec), weights, 0.0)
+            value = load_tile(call.value, tile.keys, edge)
+            sums = add_product(scaled(sums, rescale[:, None]), weights, value, spec)
+    return state, sums
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     call: Call,
-    sealed: Region,
+    encoded: Region,
     spec: tl.constexpr,
-    output: View,
+    output: Output,
     partials: Partials,
     splits: tl.tensor,
 ) -> None:
     """One program for each row."""
-    region = open_region(sealed)
+    region = decode_region(encoded)
     used = tl.arange(0, _SPLIT_LANES) < splits
     slot = tl.program_id(0).to(tl.int64) * splits + tl.arange(0, _SPLIT_LANES)
-    peaks = tl.load(partials.states + 2 * slot, used, other=LOWEST)
-    totals = tl.load(partials.states + 2 * slot + 1, used, other=0.0)
-    sums = tl.load(_partial_sums(call, partials, slot), used[:, None], other=0.0)
+    maxima = tl.load(partials.states + 2 * slot, used, other=LOWEST)
+    row_sums = tl.load(partials.states + 2 * slot + 1, used, other=0.0)
+    pieces = [tl.load(x, used[:, None], other=0.0) for x in _partial_sums(call, partials, slot)]
 
-    peak = tl.max(peaks, 0, keep_dims=True)
-    rescale = softmax.decay(call, peaks, peak)
-    state = Softmax(peak, tl.sum(totals * rescale, 0, keep_dims=True), tl.zeros_like(peak))
-    sums = tl.sum(sums * rescale[:, None], 0, keep_dims=True)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    rescale = softmax.decay(call, maxima, row_max)
+    state = Softmax(row_max, tl.sum(row_sums * rescale, 0, keep_dims=True), tl.zeros_like(row_max))
+    sums = [tl.sum(part * rescale[:, None], 0, keep_dims=True) for part in pieces]
     row = scratch_rows(region, tl.program_id(0) + tl.arange(0, 1))
     _finish(call, region, row, output, state, sums, spec)
 
 
 @triton.jit
-def _partial_sums(call: Call, partials: Partials, slot: tl.tensor) -> tl.tensor:
-    return partials.sums + slot[:, None] * call.value.lanes + tl.arange(0, call.value.lanes)
+def _partial_sums(call: Call, partials: Partials, slot: tl.tensor) -> tl.tuple:
+    """Pointers to each part."""
+    lines = partials.sums + slot[:, None] * (call.value.lanes + call.value.more_lanes)
+    pointers = (lines + tl.arange(0, call.value.lanes),)
+    if call.value.more_lanes:
+        pointers += (lines + call.value.lanes + tl.arange(0, call.value.more_lanes),)
+    return pointers
 
 
 @triton.jit
@@ -117,12 +168,19 @@ def _finish(
     call: Call,
     region: Region,
     rows: Rows,
-    output: View,
+    output: Output,
     state: Softmax,
-    sums: tl.tensor,
+    sums: tl.tuple,
     spec: Spec,
 ) -> None:
     if call.dropout is not None:
-        sums *= call.dropout.keep_scale
-    store_tile(output, rows, sums / tl.where(state.total == 0, 1.0, state.total)[:, None], False)
-    softmax.save(call, region, rows, state, spec)
+        sums = scaled(sums, call.dropout.keep_scale)
+    divisor = tl.where(state.row_sum == 0, 1.0, state.row_sum)[:, None]
+    exact = [part / divisor for part in sums]
+    store_tile(output.rounded, rows, exact)
+    if output.residual.pointer is not None:
+        dtype: tl.constexpr = output.residual.pointer.dtype.element_ty
+        residual = [part - part.to(dtype).to(tl.float32) for part in exact]
+        store_tile(output.residual, rows, residual)
+    if call.statistics is not None:
+        softmax.save(call, region, rows, state, spec)

@@ -1,4 +1,7 @@
-"""Addresses, loads and stores. Offsets are 64 bits wide, but for those within a tile."""
+"""Addresses, loads and stores. Offsets are 64 bits wide, unless a View says that 32 will do.
+
+A tile of queries, keys, values or their gradients is a tuple of parts; see `View.lanes`.
+"""
 
 import triton
 import triton.language as tl
@@ -7,39 +10,73 @@ from fasterattn.kernels.arguments import Region, View
 
 
 @triton.jit
+def _stride(view: View, stride: tl.tensor) -> tl.tensor:
+    """The same number, in a form from which the compiler can tell its alignment."""
+    return stride // view.multiple * view.multiple
+
+
+@triton.jit
 def line_pointers(view: View, batch: tl.tensor, heads: tl.tensor, lines: tl.tensor) -> tl.tensor:
     """The start of each line. `heads` and `lines` are scalars or vectors."""
-    matrix = tl.cast(batch, tl.int64) * view.batch_stride
-    matrix += tl.cast(heads, tl.int64) * view.head_stride
-    return view.pointer + matrix + tl.cast(lines, tl.int64) * view.line_stride
+    matrix = tl.cast(batch, tl.int64) * _stride(view, view.batch_stride)
+    matrix += tl.cast(heads, tl.int64) * _stride(view, view.head_stride)
+    return view.pointer + matrix + tl.cast(lines, tl.int64) * _stride(view, view.line_stride)
 
 
 @triton.jit
-def _tile(view: View, block: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    # Only `start` changes along a walk, so the offsets are worked out once, outside the loop.
-    lines, columns = block.steps[:, None], tl.arange(0, view.lanes)[None, :]
-    inside = block.valid[:, None]
-    if view.width != view.lanes:
+def _part(
+    view: View, block: tl.tuple, first: tl.constexpr, lanes: tl.constexpr, edge: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    lines, columns = block.steps[:, None], tl.arange(first, first + lanes)[None, :]
+    inside = block.valid[:, None] if edge else tl.full([1, 1], True, tl.int1)
+    if view.width < first + lanes:
         inside = inside & (columns < view.width)
-    if view.wide:
-        lines, columns = lines.to(tl.int64), columns.to(tl.int64)
-    starts = line_pointers(view, block.batch, block.heads, block.start)
+    index: tl.constexpr = tl.int64 if view.wide else tl.int32
+    line_stride = _stride(view, view.line_stride)
+    starts = tl.cast(block.batch, index) * _stride(view, view.batch_stride)
+    starts += tl.cast(block.heads, index) * _stride(view, view.head_stride)
+    starts += tl.cast(block.start, index) * line_stride
     if len(starts.shape) == 1:
         starts = starts[:, None]
-    return starts + (lines * view.line_stride + columns * view.column_stride), inside
+    # Only `starts` changes along a walk, so these are worked out once, outside the loop.
+    offsets = lines.to(index) * line_stride + columns.to(index) * view.column_stride
+    if not view.wide:  # with no sign to extend, an offset stays in one register
+        starts, offsets = starts.to(tl.uint32), offsets.to(tl.uint32)
+    return view.pointer + starts + offsets, inside
 
 
 @triton.jit
-def load_tile(view: View, block: tl.tuple) -> tl.tensor:
-    """[lanes, view.lanes], zero outside the tensor. `block` is `Rows` or `Keys`."""
-    pointers, inside = _tile(view, block)
-    return tl.load(pointers, inside, other=0.0)
+def load_tile(view: View, block: tl.tuple, edge: tl.constexpr = True) -> tl.tuple:
+    """Zero outside the tensor. `block` is `Rows` or `Keys`, all valid unless on an `edge`."""
+    pointers, inside = _part(view, block, 0, view.lanes, edge)
+    tile = (tl.load(pointers, inside, other=0.0),)
+    if view.more_lanes:
+        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, edge)
+        tile += (tl.load(more_pointers, more_inside, other=0.0),)
+    return tile
 
 
 @triton.jit
-def store_tile(view: View, block: tl.tuple, tile: tl.tensor, add: tl.constexpr) -> None:
-    pointers, inside = _tile(view, block)
-    store(pointers, tile, inside, add)
+def store_tile(view: View, block: tl.tuple, tile: tl.tuple, add: tl.constexpr = False) -> None:
+    pointers, inside = _part(view, block, 0, view.lanes, True)
+    store(pointers, tile[0], inside, add)
+    if view.more_lanes:
+        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, True)
+        store(more_pointers, tile[1], more_inside, add)
+
+
+@triton.jit
+def zero_tile(view: View, lines: tl.constexpr) -> tl.tuple:
+    """float32, in the parts of `view`."""
+    tile = (tl.zeros([lines, view.lanes], tl.float32),)
+    if view.more_lanes:
+        tile += (tl.zeros([lines, view.more_lanes], tl.float32),)
+    return tile
+
+
+@triton.jit
+def scaled(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    return [part * factor for part in tile]
 
 
 @triton.jit
@@ -48,6 +85,15 @@ def store(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, add: tl.con
     if add:
         values += tl.load(pointers, inside, other=0.0)
     tl.store(pointers, values.to(pointers.dtype.element_ty), inside)
+
+
+@triton.jit
+def is_visible(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Reads a bool mask, or a float one that hides where it is -inf. False outside."""
+    if pointers.dtype.element_ty == tl.uint8:
+        return tl.load(pointers, inside, other=0) != 0
+    else:
+        return inside & (tl.load(pointers, inside).to(tl.float32) != float("-inf"))
 
 
 @triton.jit

@@ -16,6 +16,9 @@ HIDDEN = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Below this, 1 - exp(-2x) cancels; up to it, the rational form is within 1e-9 of tanh.
 _TANH_CROSSOVER = tl.constexpr(0.6)
+# In an NVIDIA matrix unit's result, these bits of a column's number tell the thread, and the others
+# the register. Tests that keep the two apart compare with constants, which take no registers.
+_THREAD_BITS = tl.constexpr(0b110)
 
 
 class Tile(NamedTuple):
@@ -36,52 +39,64 @@ def per_key(vector: tl.tensor, spec: Spec) -> tl.tensor:
 
 
 @triton.jit
-def pair_products(of_rows: tl.tensor, of_keys: tl.tensor, spec: Spec) -> tl.tensor:
+def pair_products(of_rows: tl.tuple, of_keys: tl.tuple, spec: Spec) -> tl.tensor:
     """The dot product of each row's vector with each key's, in the tile's orientation."""
     if not spec.transposed:
-        return tl.dot(of_rows, tl.trans(of_keys), input_precision=spec.precision)
-    elif of_rows.dtype == tl.float32 and spec.precision == "tf32x3":
+        return dot_products(of_rows, of_keys, None, spec)
+    elif of_rows[0].dtype == tl.float32 and spec.precision == "tf32x3":
         # Swapping the operands would reorder the three passes, and so change some last bits.
-        return tl.trans(tl.dot(of_rows, tl.trans(of_keys), input_precision=spec.precision))
+        return tl.trans(dot_products(of_rows, of_keys, None, spec))
     else:
-        return tl.dot(of_keys, tl.trans(of_rows), input_precision=spec.precision)
+        return dot_products(of_keys, of_rows, None, spec)
 
 
 @triton.jit
-def add_product(total: tl.tensor, tile: tl.tensor, operand: tl.tensor, spec: Spec) -> tl.tensor:
+def dot_products(left: tl.tuple, right: tl.tuple, total: tl.tensor, spec: Spec) -> tl.tensor:
+    """`left @ right.T`, plus `total` unless that is None."""
+    products = tl.dot(left[0], tl.trans(right[0]), total, input_precision=spec.precision)
+    if len(left) == 2:
+        products = tl.dot(left[1], tl.trans(right[1]), products, input_precision=spec.precision)
+    return products
+
+
+@triton.jit
+def add_product(total: tl.tuple, tile: tl.tensor, operand: tl.tuple, spec: Spec) -> tl.tuple:
     """`total + tile @ operand`, with the float32 tile rounded to the operand's dtype."""
-    return tl.dot(tile.to(operand.dtype), operand, total, input_precision=spec.precision)
+    rounded = tile.to(operand[0].dtype)
+    sums = (tl.dot(rounded, operand[0], total[0], input_precision=spec.precision),)
+    if len(operand) == 2:
+        sums += (tl.dot(rounded, operand[1], total[1], input_precision=spec.precision),)
+    return sums
 
 
 @triton.jit
 def score(
-    call: Call, region: Region, tile: Tile, query: tl.tensor, key: tl.tensor, spec: Spec
+    call: Call, region: Region, tile: Tile, operands: tl.tuple, edge: tl.constexpr, spec: Spec
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, -inf where hidden or not selected, and the derivative of the softcap."""
-    scores = pair_products(query, key, spec)
+    """The scores, -inf where hidden or not selected, and the derivative of the softcap.
+
+    `operands` are the queries and the keys. Off the `edge`, neither band nor mask hides a key.
+    """
+    scores = pair_products(operands[0], operands[1], spec)
     if not spec.unscaled:
         scores *= call.scale
-    cap_slope = 1.0
+    softcap_derivative = 1.0
     if call.softcap is not None:
         squashed = _tanh(scores * (1.0 / call.softcap))
-        scores, cap_slope = squashed * call.softcap, tl.fma(-squashed, squashed, 1.0)
+        scores, softcap_derivative = squashed * call.softcap, tl.fma(-squashed, squashed, 1.0)
     if spec.has_bias:
         bias = _bias(call, tile, spec)
         scores = tl.where(bias == HIDDEN, HIDDEN, scores + bias)
-    if call.slopes is not None:
+    if call.alibi_slopes is not None:
         scores -= _alibi(call, region, tile, spec)
     if call.selection is not None:
         scores = tl.where(_selected(call, region, tile, spec), scores, HIDDEN)
-
-    # Most tiles are wholly visible. The branches are uniform, so those tiles skip the tests.
-    if _crosses_band(region, tile, spec):
-        scores = tl.where(_in_band(region, tile, spec), scores, HIDDEN)
-    if spec.has_tiles:  # noqa: SIM102 (the first test is made at compile time)
-        if tile.kind != FULL_TILE:
-            pattern = call.tiles.patterns + tile.kind.to(tl.int64) * TILE
-            words = tl.load(pattern + tile.rows.index % TILE)
-            scores = tl.where(_bits(words, tile.keys.start, spec), scores, HIDDEN)
-    return scores, cap_slope
+    if edge:
+        visible = _in_band(region, tile, spec)
+        if spec.has_tiles:
+            visible &= _in_pattern(call, tile, spec)
+        scores = tl.where(visible, scores, HIDDEN)
+    return scores, softcap_derivative
 
 
 @triton.jit
@@ -108,22 +123,18 @@ def _bias(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
-    slopes = tl.load(call.slopes + tile.rows.heads, tile.rows.heads < region.heads, other=0.0)
+    heads = tile.rows.heads
+    slopes = tl.load(call.alibi_slopes + heads, heads < region.heads, other=0.0)
     positions = tile.rows.index + (tile.area.shift + region.offset)
     distances = tl.abs(per_row(positions, spec) - per_key(tile.keys.index, spec))
-    return per_row(slopes, spec) * (distances.to(tl.float32) + call.far)
+    return per_row(slopes, spec) * (distances.to(tl.float32) + call.extra_distance)
 
 
 @triton.jit
-def _crosses_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
-    """Whether the band's edges pass through the tile, or its second axis has unused lanes."""
-    last_key = tile.keys.start + (spec.keys - 1)
-    below = tile.keys.start - tile.rows.last < tile.area.shift + region.lowest
-    above = last_key - tile.rows.first > tile.area.shift + region.highest
-    if spec.transposed:
-        return below | above | (tile.rows.last - tile.rows.first < spec.rows - 1)
-    else:
-        return below | above | (last_key >= tile.area.stop_key)
+def _in_pattern(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
+    pattern = call.tiles.patterns + tile.kind.to(tl.int64) * TILE
+    words = tl.load(pattern + tile.rows.index % TILE, tile.kind != FULL_TILE, other=-1)
+    return _bits(words, tile.keys.start, spec)
 
 
 @triton.jit
@@ -139,7 +150,9 @@ def _in_band(region: Region, tile: Tile, spec: Spec) -> tl.tensor:
         start, steps = tile.keys.start, tile.keys.steps[None, :]
         first = diagonal + region.lowest
         last = tl.minimum(diagonal + region.highest, tile.area.stop_key - 1)
-    return (steps >= (first - start)[:, None]) & (steps <= (last - start)[:, None])
+    of_thread, of_register = steps & _THREAD_BITS, steps & (-1 - _THREAD_BITS)
+    past_first = of_register - ((first - start)[:, None] - of_thread)
+    return past_first.to(tl.uint32) < tl.maximum(last - first + 1, 0).to(tl.uint32)[:, None]
 
 
 @triton.jit
@@ -164,4 +177,5 @@ def _bits(words: tl.tensor, first_key: tl.tensor, spec: Spec) -> tl.tensor:
         words >>= first_key % TILE
     lanes = per_key(tl.arange(0, spec.keys), spec)
     low, high = per_row(words.to(tl.int32), spec), per_row((words >> 32).to(tl.int32), spec)
-    return tl.where(lanes < 32, low, high) & (1 << lanes % 32) != 0
+    shifted = tl.where(lanes < 32, low, high) >> (lanes & _THREAD_BITS)
+    return shifted & (1 << (lanes & (31 - _THREAD_BITS))) != 0

@@ -13,14 +13,15 @@ import torch
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import TILE, Call, Region, Spec, ceil_div, open_region
+from fasterattn._problem import Problem
+from fasterattn.kernels.arguments import TILE, Call, Region, Spec, ceil_div, decode_region
 from fasterattn.kernels.blocks import keys_at, own_rows
 from fasterattn.kernels.memory import load_tile, row_slot, scratch_row
-from fasterattn.kernels.plan import Plan
+from fasterattn.kernels.plan import Plan, binding_top_k, longest_row, whole_region
 from fasterattn.kernels.scores import Tile, score, selection_words
-from fasterattn.kernels.softmax import PRIVATE
+from fasterattn.kernels.softmax import THRESHOLD
 from fasterattn.kernels.threshold import Scratch, find_thresholds, new_scratch, scratch_lines
-from fasterattn.kernels.walk import key_walk, own_share, step_at
+from fasterattn.kernels.walk import own_share, step_at, whole_key_walk
 
 # Each is large enough that a launch outlasts the Python that starts the next one.
 SCORE_BYTES = 128 * 2**20
@@ -32,11 +33,11 @@ class Buffers(NamedTuple):
     selection: Any
 
 
-def regions(plan: Plan) -> list[Region]:
-    """Pieces of the plan's region whose selections fit their budget."""
-    if plan.top_k is None:
-        return [plan.region]
-    return _cut(plan.region, SELECTION_BYTES // (8 * _words(plan)))
+def regions(problem: Problem) -> list[Region]:
+    """Pieces of the problem whose selections fit their budget."""
+    if binding_top_k(problem) is None:
+        return [whole_region(problem)]
+    return _cut(whole_region(problem), SELECTION_BYTES // (8 * _words(problem)))
 
 
 def selected(plan: Plan, parts: list[Region], rank: bool) -> Iterator[Plan]:
@@ -47,11 +48,13 @@ def selected(plan: Plan, parts: list[Region], rank: bool) -> Iterator[Plan]:
     if plan.top_k is None:
         yield plan
         return
-    like, width = plan.call.statistics, _widest_walk(plan)
+    program, width = plan.program, _widest_walk(plan)
     pieces = [_cut(part, SCORE_BYTES // (4 * width)) if rank else [] for part in parts]
     rows = max((piece.size for some in pieces for piece in some), default=0)
-    scratch = new_scratch(like, rows, width)
-    selection = like.new_empty(_words(plan) * max(part.size for part in parts), dtype=torch.int64)
+    scratch = new_scratch(program, rows, width)
+    selection = program.scratch(
+        torch.int64, _words(plan.problem) * max(part.size for part in parts)
+    )
     for part, some in zip(parts, pieces, strict=True):
         for piece in some:
             _launch(plan._replace(region=piece), Buffers(scratch, selection), ranking=True)
@@ -60,14 +63,14 @@ def selected(plan: Plan, parts: list[Region], rank: bool) -> Iterator[Plan]:
         yield plan._replace(region=part).with_fields(selection=selection)
 
 
-def _words(plan: Plan) -> int:
-    return ceil_div(plan.most_keys, TILE.value)
+def _words(problem: Problem) -> int:
+    return ceil_div(longest_row(problem), TILE.value)
 
 
 def _widest_walk(plan: Plan) -> int:
     """A bound on the key lanes that one block of rows visits."""
     band = max(plan.region.highest - plan.region.lowest, 0) + TILE.value
-    return min(_words(plan), ceil_div(band, TILE.value) + 1) * TILE.value
+    return min(_words(plan.problem), ceil_div(band, TILE.value) + 1) * TILE.value
 
 
 def _cut(region: Region, most_rows: int) -> list[Region]:
@@ -98,20 +101,20 @@ def _launch(plan: Plan, buffers: Buffers, ranking: bool) -> None:
 
 @triton.jit(do_not_specialize=["ranking"])
 def _score_rows(
-    call: Call, sealed: Region, spec: tl.constexpr, buffers: Buffers, ranking: tl.tensor
+    call: Call, encoded: Region, spec: tl.constexpr, buffers: Buffers, ranking: tl.tensor
 ) -> None:
     """Writes each row's scores, in the order of its walk, if `ranking`; or else its selection."""
-    region = open_region(sealed)
+    region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
     if rows.last < rows.first:
         return
     query = load_tile(call.query, rows)
-    whole = key_walk(call, region, area, rows, spec)
+    whole = whole_key_walk(call, region, area, rows, (area.first_key, area.stop_key), spec)
     numbers = scratch_row(region, rows)
     lines = scratch_lines(buffers.scratch, numbers)
     thresholds = tl.zeros([spec.rows], tl.float32)
     if ranking == 0:
-        thresholds = tl.load(row_slot(call.statistics, region, rows, PRIVATE), rows.valid, 0.0)
+        thresholds = tl.load(row_slot(call.statistics, region, rows, THRESHOLD), rows.valid, 0.0)
     elif tl.program_id(1) == 0:
         length = (whole.stop - whole.first) * spec.keys
         tl.store(buffers.scratch.lengths + numbers, length, rows.valid)
@@ -120,7 +123,7 @@ def _score_rows(
     for step in range(walk.first, walk.stop):
         start, kind = step_at(call, walk, step, spec)
         tile = Tile(area, rows, keys_at(area, rows.head // region.group, start, spec), kind)
-        scores, _ = score(call, region, tile, query, load_tile(call.key, tile.keys), spec)
+        scores, _ = score(call, region, tile, (query, load_tile(call.key, tile.keys)), True, spec)
         if ranking != 0:
             columns = (step - whole.first) * spec.keys + tl.arange(0, spec.keys)
             tl.store(lines[:, None] + columns[None, :], scores, rows.valid[:, None])

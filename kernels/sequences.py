@@ -1,15 +1,17 @@
 """Checks the offsets of a packed batch on the device, where raising would synchronise.
 
 Offsets that the CPU would refuse are replaced by ones under which no query sees a key, and every
-row's softmax total is poisoned. So they give NaN throughout, and never a stray access.
+row's softmax sum is poisoned. So they give NaN throughout, and never a stray access.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fasterattn.kernels.arguments import Sequences
+from fasterattn.kernels.program import Program
 
 # Two more sequences hold the tokens past the last offset: one the queries, the other the keys.
 ADDED_SEQUENCES = 2
@@ -17,15 +19,13 @@ _CHECKED_AT_ONCE = tl.constexpr(1024)
 
 
 def checked_sequences(
-    starts: tuple[Tensor, Tensor], tokens: tuple[int, int], longest: tuple[int, int]
+    program: Program, starts: tuple[Any, Any], tokens: tuple[int, int], longest: tuple[int, int]
 ) -> Sequences:
-    """Each argument is a pair, for queries and for keys."""
-    count = len(starts[0])
-    query_starts, key_starts = (
-        given.new_empty(count + ADDED_SEQUENCES, dtype=torch.int32) for given in starts
-    )
-    result = Sequences(query_starts, key_starts, starts[0].new_empty((), dtype=torch.float32))
-    _check[(1,)](starts, result, count, *tokens, *longest, enable_fp_fusion=False)
+    """Each pair is for queries and for keys."""
+    count = starts[0].shape[0]
+    query_starts, key_starts = (program.scratch(torch.int32, count + ADDED_SEQUENCES) for _ in "qk")
+    result = Sequences(query_starts, key_starts, program.scratch(torch.float32))
+    program.launch(_check, (1,), starts, result, count, *tokens, *longest)
     return result
 
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fasterattn.kernels.arguments import (
     TILE,
     Region,
-    open_region,
+    decode,
+    decode_region,
+    encode,
     power_of_two,
-    seal,
-    unseal,
 )
 from fasterattn.kernels.blocks import scratch_rows
 from fasterattn.kernels.memory import row_slot
 from fasterattn.kernels.plan import Plan
+from fasterattn.kernels.program import Program
 from fasterattn.kernels.scores import HIDDEN
-from fasterattn.kernels.softmax import PRIVATE
+from fasterattn.kernels.softmax import THRESHOLD
 from fasterattn.kernels.tuning import architecture
 
 # A row's first scores stay in registers, and each round reads the rest again. One kernel is
@@ -38,7 +38,7 @@ _GUESSES = tl.constexpr(16)
 class Scratch(NamedTuple):
     scores: Any  # float32 [rows, tiles * TILE]
     lengths: Any  # int32 [rows]: how many of each row's scores are written
-    sealed_tiles: int
+    encoded_tiles: int
 
 
 class Bracket(NamedTuple):
@@ -50,36 +50,40 @@ class Bracket(NamedTuple):
     beyond: tl.tensor  # how many are above `high`
 
 
-def new_scratch(like: Tensor, rows: int, width: int) -> Scratch:
-    lengths = like.new_empty(rows, dtype=torch.int32)
-    return Scratch(like.new_empty(rows, width), lengths, seal(width // TILE.value))
+def new_scratch(program: Program, rows: int, width: int) -> Scratch:
+    scores, lengths = (
+        program.scratch(torch.float32, rows, width),
+        program.scratch(torch.int32, rows),
+    )
+    return Scratch(scores, lengths, encode(width // TILE.value))
 
 
 def find_thresholds(plan: Plan, scratch: Scratch) -> None:
     """Leaves the thresholds of the plan's region in the statistics."""
     held = min(max(power_of_two(scratch.scores.shape[1]), FEWEST_HELD), MOST_HELD)
     together = architecture().rows_ranked_together
-    _find_thresholds[(triton.cdiv(plan.region.size, together),)](
-        plan.call.statistics, plan.sealed_region(), scratch, plan.top_k, together, held,
-        num_warps=max(held // _HELD_BY_A_WARP, 1), enable_fp_fusion=False,
+    plan.program.launch(
+        _find_thresholds, (triton.cdiv(plan.region.size, together),),
+        plan.call.statistics, plan.encoded_region(), scratch, plan.top_k, together, held,
+        warps=max(held // _HELD_BY_A_WARP, 1),
     )  # fmt: skip
 
 
 @triton.jit
 def scratch_lines(scratch: Scratch, numbers: tl.tensor) -> tl.tensor:
-    return scratch.scores + numbers.to(tl.int64) * unseal(scratch.sealed_tiles) * TILE
+    return scratch.scores + numbers.to(tl.int64) * decode(scratch.encoded_tiles) * TILE
 
 
 @triton.jit(do_not_specialize=["top_k"])
 def _find_thresholds(
     statistics: tl.tensor,
-    sealed: Region,
+    encoded: Region,
     scratch: Scratch,
     top_k: tl.tensor,
     together: tl.constexpr,
     lanes: tl.constexpr,
 ) -> None:
-    region = open_region(sealed)
+    region = decode_region(encoded)
     numbers = tl.program_id(0) * together + tl.arange(0, together)
     rows = scratch_rows(region, numbers)
     lines = scratch_lines(scratch, numbers)
@@ -105,7 +109,7 @@ def _find_thresholds(
         rounds += 1
 
     thresholds = tl.where(visible <= top_k, HIDDEN, _from_ordinal(bracket.low))
-    tl.store(row_slot(statistics, region, rows, PRIVATE), thresholds, rows.valid)
+    tl.store(row_slot(statistics, region, rows, THRESHOLD), thresholds, rows.valid)
 
 
 @triton.jit

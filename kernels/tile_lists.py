@@ -1,75 +1,67 @@
 """Turns a mask or a SparseMask into `Tiles`, by row or by column, without synchronising."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fasterattn._problem import Problem
 from fasterattn._tile_bits import tile_count
 from fasterattn.kernels.arguments import EMPTY_TILE, FULL_TILE, TILE, Tiles, View, broadcast_view
-from fasterattn.kernels.memory import line_pointers
+from fasterattn.kernels.memory import is_visible, line_pointers
+from fasterattn.kernels.program import Buffer, Program
 
-_MOST_TILES = 2**28  # a walk takes up to 4 steps in each, and counts them in an int32
+# A walk takes up to 4 steps in each, and counts them in an int32. A SparseMask lists each twice.
+_MOST_TILES = 2**28
 _LISTED_AT_ONCE = tl.constexpr(256)  # one pass covers a line of 16k tokens
 
 
 class Classified(NamedTuple):
     """A mask by tile. An axis along which the mask repeats has size 1."""
 
-    kinds: Tensor  # int32 [B, H, tile rows, tile columns]: also EMPTY_TILE
-    patterns: Tensor  # int64 [tiles, TILE]; written only for the tiles that are mixed
+    mask: Buffer  # uint8, or float and hiding where it is -inf
+    kinds: Buffer  # int32 [B, H, tile rows, tile columns]: also EMPTY_TILE
+    patterns: Buffer  # int64 [tiles, TILE]; written only for the tiles that are mixed
 
 
-def classify(mask: Tensor) -> Classified:
-    """Reads the mask once, however many heads share it. A float mask hides where it is -inf."""
-    for axis in range(4):
-        if mask.stride(axis) == 0:
-            mask = mask.narrow(axis, 0, 1)
-    batch, heads, queries, keys = mask.shape
-    _check_count(batch * heads * tile_count(queries) * tile_count(keys))
-    kinds = mask.new_empty(batch, heads, tile_count(queries), tile_count(keys), dtype=torch.int32)
-    patterns = mask.new_empty(kinds.numel(), TILE.value, dtype=torch.int64)
+def classify(program: Program, given: Any) -> Classified:
+    """Reads a mask or bias once, however many heads share it."""
+    shape = tuple(n if stride else 1 for n, stride in zip(given.shape, given.strides, strict=True))
+    dtype = torch.uint8 if given.dtype is torch.bool else given.dtype
+    mask = Buffer(given.slot, dtype, shape, given.strides)
+    batch, heads, queries, keys = shape
+    count = batch * heads * tile_count(queries) * tile_count(keys)
+    _check_count(count)
+    kinds = program.scratch(torch.int32, batch, heads, tile_count(queries), tile_count(keys))
+    patterns = program.scratch(torch.int64, count, TILE.value)
     # A single row or column stands for a whole tile of them.
     queries, keys = (TILE.value if size == 1 else size for size in (queries, keys))
-    source = broadcast_view(mask.view(torch.uint8) if mask.dtype is torch.bool else mask, keys)
-    _classify[(kinds.numel(),)](source, heads, queries, kinds, patterns, enable_fp_fusion=False)
-    return Classified(kinds, patterns)
+    program.launch(_classify, (count,), broadcast_view(mask, keys), heads, queries, kinds, patterns)
+    return Classified(mask, kinds, patterns)
 
 
-def list_classified(mask: Classified, length: int, by_column: bool) -> Tiles:
+def list_classified(program: Program, mask: Classified, length: int, by_column: bool) -> Tiles:
     """`length` is the number of tokens along a line of tiles."""
-    kinds = mask.kinds.mT if by_column else mask.kinds
+    kinds = mask.kinds.transposed() if by_column else mask.kinds
     batch, heads, lines, count = kinds.shape
-    if count < tile_count(length):  # as for padding by column: a list would grow with L x S
-        return Tiles(broadcast_view(kinds, 1), None, None, mask.patterns)
-    spans = kinds.new_empty(batch, heads, lines, 2)
-    indices, listed = (kinds.new_empty(batch * heads * lines * count) for _ in range(2))
-    tiles = Tiles(broadcast_view(spans, 2), indices, listed, mask.patterns)
+    if count < tile_count(length):  # as for a mask of rows: a list would grow with L x S
+        return Tiles(broadcast_view(kinds, 1), None, mask.patterns)
+    spans = program.scratch(torch.int32, batch, heads, lines, 3)
+    entries = program.scratch(torch.int32, batch * heads * lines * count, 2)
+    tiles = Tiles(broadcast_view(spans, 3), entries, mask.patterns)
     grid = (batch * heads * lines,)
-    _list[grid](broadcast_view(kinds, 0), heads, lines, count, tiles, enable_fp_fusion=False)
+    program.launch(_list, grid, broadcast_view(kinds, 0), heads, lines, count, tiles)
     return tiles
 
 
 def list_sparse(problem: Problem, by_column: bool) -> Tiles:
-    """A SparseMask is listed by row already. Listing it by column sorts its visible tiles."""
-    offsets, indices, kinds, patterns = problem.tiles()
-    _check_count(len(indices))
-    if by_column:
-        batch, heads, stops = offsets.shape
-        columns, device = tile_count(problem.key.shape[2]), offsets.device
-        entries = torch.arange(len(indices), device=device)
-        line = torch.searchsorted(offsets.flatten().contiguous(), entries, right=True) - 1
-        matrix, row = line // stops, line % stops
-        # `offsets` may be a slice of the mask's. Entries outside it sort before every column.
-        column = torch.where(row < stops - 1, matrix * columns + indices, -1)
-        column, order = column.sort(stable=True)
-        firsts = torch.arange(batch * heads, device=device).view(batch, heads, 1) * columns
-        offsets = torch.searchsorted(column, firsts + torch.arange(columns + 1, device=device))
-        indices, kinds = row[order].int(), kinds[order]
-    return Tiles(broadcast_view(offsets.unfold(2, 2, 1), 2), indices, kinds, patterns)
+    """A SparseMask holds both lists already."""
+    spans: Any = problem.tile_spans
+    _check_count(problem.tiles()[1].shape[0])
+    rows, columns = (tile_count(operand.shape[2]) for operand in (problem.query, problem.key))
+    lines = spans.narrow(2, rows, columns) if by_column else spans.narrow(2, 0, rows)
+    return Tiles(broadcast_view(lines, 3), problem.tile_entries, problem.tile_patterns)
 
 
 def _check_count(tiles: int) -> None:
@@ -92,10 +84,7 @@ def _classify(
     starts = line_pointers(mask, matrix // heads, matrix % heads, rows)
     pointers = starts[:, None] + keys[None, :].to(tl.int64) * mask.column_stride
     inside = (rows < queries)[:, None] & (keys < mask.width)[None, :]
-    if pointers.dtype.element_ty == tl.uint8:
-        visible = tl.load(pointers, inside, other=0) != 0
-    else:
-        visible = inside & (tl.load(pointers, inside).to(tl.float32) != float("-inf"))
+    visible = is_visible(pointers, inside)
 
     seen = tl.sum(visible.to(tl.int32))
     area = tl.sum((rows < queries).to(tl.int32)) * tl.sum((keys < mask.width).to(tl.int32))
@@ -113,14 +102,15 @@ def _list(kinds: View, heads: tl.tensor, lines: tl.tensor, count: tl.tensor, til
     matrix = line // lines
     source = line_pointers(kinds, matrix // heads, matrix % heads, line % lines)
     stop = line * count
-    for start in range(0, count, _LISTED_AT_ONCE):
-        indices = start + tl.arange(0, _LISTED_AT_ONCE)
-        pointers = source + indices.to(tl.int64) * kinds.column_stride
-        kind = tl.load(pointers, indices < count, other=EMPTY_TILE)
-        wanted = kind != EMPTY_TILE
-        entries = stop + tl.cumsum(wanted.to(tl.int32), 0) - 1
-        tl.store(tiles.indices + entries, indices, wanted)
-        tl.store(tiles.kinds + entries, kind, wanted)
-        stop += tl.sum(wanted.to(tl.int32), 0)
-    tl.store(tiles.spans.pointer + 2 * line, line * count)
-    tl.store(tiles.spans.pointer + 2 * line + 1, stop)
+    tl.store(tiles.spans.pointer + 3 * line, stop)
+    for mixed in tl.static_range(2):
+        for start in range(0, count, _LISTED_AT_ONCE):
+            indices = start + tl.arange(0, _LISTED_AT_ONCE)
+            pointers = source + indices.to(tl.int64) * kinds.column_stride
+            kind = tl.load(pointers, indices < count, other=EMPTY_TILE)
+            wanted = kind >= 0 if mixed else kind == FULL_TILE
+            entries = tiles.entries + 2 * (stop + tl.cumsum(wanted.to(tl.int32), 0) - 1)
+            tl.store(entries, indices, wanted)
+            tl.store(entries + 1, kind, wanted)
+            stop += tl.sum(wanted.to(tl.int32), 0)
+        tl.store(tiles.spans.pointer + 3 * line + 1 + mixed, stop)

@@ -4,28 +4,30 @@ import triton
 import triton.language as tl
 
 from fasterattn.kernels import softmax
-from fasterattn.kernels.arguments import Call, Region, View, open_region
+from fasterattn.kernels.arguments import Call, Region, View, decode_region
 from fasterattn.kernels.blocks import keys_at, own_rows
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.scores import Tile, score
-from fasterattn.kernels.walk import key_walk, own_share, step_at
+from fasterattn.kernels.walk import own_share, step_at, whole_key_walk
 
 
 @triton.jit
-def write_weights(call: Call, sealed: Region, spec: tl.constexpr, result: View) -> None:
+def write_weights(call: Call, encoded: Region, spec: tl.constexpr, result: View) -> None:
     """Writes the tiles that are not skipped. Rows of `result` are contiguous."""
-    region = open_region(sealed)
+    region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
     query = load_tile(call.query, rows)
-    normaliser, _empty = softmax.restore(call, region, rows, spec)
+    normaliser, _row_sum = softmax.restore(call, region, rows, spec)
     lines = line_pointers(result, rows.batch, rows.heads, rows.index)
 
-    walk = own_share(key_walk(call, region, area, rows, spec))
+    walk = own_share(
+        whole_key_walk(call, region, area, rows, (area.first_key, area.stop_key), spec)
+    )
     for step in range(walk.first, walk.stop):
         start, kind = step_at(call, walk, step, spec)
         keys = keys_at(area, rows.head // region.group, start, spec)
         tile = Tile(area, rows, keys, kind)
-        scores, _ = score(call, region, tile, query, load_tile(call.key, keys), spec)
+        scores, _ = score(call, region, tile, (query, load_tile(call.key, keys)), True, spec)
         inside = rows.valid[:, None] & (keys.index < result.width)[None, :]
         weights = softmax.weights_of(call, scores, normaliser, spec)
         store(lines[:, None] + keys.index[None, :], weights, inside, False)

@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fasterattn._problem import Gradients, Problem
+from fasterattn._problem import Gradients, Problem, Saved
 from fasterattn.backends import cpu as cpu  # so that a broken extension is reported at import
 
 NAMES = ("cpu", "triton", "reference")
@@ -21,14 +21,13 @@ class Kernels(Protocol):
     Results are allocated by the `empty_*` functions of `_problem`, as the fake operators' are.
     """
 
-    def forward(self, problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
-        """The output and None; or, `with_statistics`, the unrounded output and those."""
+    def forward(self, problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
+        """The output, and what `backward` will need if that is asked for."""
 
     def backward(
         self,
         problem: Problem,
-        output: Tensor,
-        statistics: Tensor,
+        saved: Saved,
         output_grad: Tensor,
         lse_grad: Tensor | None,
         with_bias_grad: bool,

@@ -9,10 +9,12 @@ from fasterattn._extension import extension
 from fasterattn._problem import (
     Gradients,
     Problem,
+    Saved,
     empty_like_rows,
     empty_output,
     empty_statistics,
     empty_weights,
+    with_adjacent_features,
 )
 
 # A bias that the batch shares gets one copy of its gradient for each thread, up to this size in
@@ -20,9 +22,9 @@ from fasterattn._problem import (
 _MOST_BIAS_COPY_ELEMENTS = 2**20
 
 
-def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
-    statistics = empty_statistics(problem) if with_statistics else None
-    output = empty_output(problem, unrounded=with_statistics)
+def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
+    statistics = empty_statistics(problem) if for_backward else None
+    output = empty_output(problem, None if statistics is None else statistics.dtype)
     if problem.query_starts is not None:
         check_sequences(problem)
         unused = slice(int(problem.query_starts[-1]), None)
@@ -30,7 +32,10 @@ def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | N
         if statistics is not None:
             statistics[..., unused] = 0
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
-    return output, statistics
+    if statistics is None:
+        return output, None
+    rounded = output if output.dtype is problem.query.dtype else empty_output(problem).copy_(output)
+    return rounded, Saved(output, None, statistics)
 
 
 def forward_if_simple(query: object, key: object, value: object, scale: object) -> Tensor | None:
@@ -44,7 +49,7 @@ def forward_if_simple(query: object, key: object, value: object, scale: object) 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     result, statistics = empty_weights(problem), empty_statistics(problem)
-    key = _adjacent(problem.key)
+    key = with_adjacent_features(problem.key)
     extension.weights(
         problem._replace(key=key) if key is not problem.key else problem,
         result,
@@ -56,13 +61,13 @@ def weights(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def backward(
     problem: Problem,
-    output: Tensor,
-    statistics: Tensor,
+    saved: Saved,
     output_grad: Tensor,
     lse_grad: Tensor | None,
     with_bias_grad: bool,
 ) -> Gradients:
     check_sequences(problem)
+    output, _, statistics = saved
     threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
     sums = [empty_like_rows(x, x.shape[3], statistics.dtype) for x in problem[:3]]
     bias_sums = None
@@ -84,11 +89,5 @@ def _with_adjacent_features(problem: Problem) -> Problem:
     """Keys and values are read by the vector, many times over, so a strided one is copied once."""
     if problem.key.stride()[3] == 1 == problem.value.stride()[3]:
         return problem
-    return problem._replace(key=_adjacent(problem.key), value=_adjacent(problem.value))
-
-
-def _adjacent(tensor: Tensor) -> Tensor:
-    if tensor.stride(3) == 1:
-        return tensor
-    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride()[:3])
-    return tensor[distinct].contiguous().expand(tensor.shape)
+    key, value = map(with_adjacent_features, problem[1:3])
+    return problem._replace(key=key, value=value)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._checks import check_sequences
-from fasterattn._problem import Gradients, Problem
+from fasterattn._problem import Gradients, Problem, Saved
 
 if importlib.util.find_spec("triton") is None:
     raise ImportError(
@@ -21,26 +21,23 @@ if importlib.util.find_spec("triton") is None:
 from fasterattn.kernels import attention, tuning
 
 _INTERPRETER_LOCK = threading.Lock()
+_ALREADY_THERE = contextlib.nullcontext()
 
 
-def forward(problem: Problem, with_statistics: bool) -> tuple[Tensor, Tensor | None]:
+def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
     with _on_device(problem):
-        output, statistics = attention.forward(problem, unrounded=with_statistics)
-    return output, statistics if with_statistics else None
+        return attention.forward(problem, for_backward)
 
 
 def backward(
     problem: Problem,
-    output: Tensor,
-    statistics: Tensor,
+    saved: Saved,
     output_grad: Tensor,
     lse_grad: Tensor | None,
     with_bias_grad: bool,
 ) -> Gradients:
     with _on_device(problem):
-        return attention.backward(
-            problem, output, statistics, output_grad, lse_grad, with_bias_grad
-        )
+        return attention.backward(problem, saved, output_grad, lse_grad, with_bias_grad)
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -52,7 +49,8 @@ def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     query = problem.query
     if query.is_cuda:
-        return torch.cuda.device(query.device)
+        index = query.get_device()
+        return _ALREADY_THERE if index == torch.cuda.current_device() else torch.cuda.device(index)
     if not (query.is_cpu and tuning.INTERPRETED):
         raise ValueError(
             f'backend="triton" needs CUDA or ROCm tensors, got a query on {query.device}. To run '

@@ -7,7 +7,7 @@ import json
 import sys
 
 import torch
-from stand_in_driver import StandInDriver, hot_path, resources
+from stand_in_driver import StandInDriver, product_loops, resources
 
 from fasterattn import SparseMask, _verify
 from fasterattn.kernels import attention
@@ -34,6 +34,7 @@ OPTIONS = {
     "row_mask": lambda length: {"mask": torch.ones(length, 1, dtype=torch.bool)},
     "mask": lambda length: {"mask": torch.ones(length, length, dtype=torch.bool)},
     "sparse": lambda length: {"mask": SparseMask.longformer(length, 64)},
+    "bias": lambda length: {"bias": torch.empty(1, 4, length, length).bfloat16()},
     "row_bias": lambda length: {"bias": torch.empty(2, 1, 1, length)},
     "packed": lambda length: {"cu_seqlens": (torch.tensor([0, 9, length]),) * 2, "causal": True},
     "top_k": lambda length: {"top_k": 8},
@@ -58,12 +59,10 @@ def run(case, length=1024):
     if name == "weights":
         attention.weights(problem._replace(seed=None))
         return
-    if name == "plain":
-        attention.forward(problem)  # inference, which rounds its output
-    output, statistics = attention.forward(problem, unrounded=not decoding)
-    if not decoding:
-        lse_grad = statistics[:, :, 0] if "sinks" in options else None
-        attention.backward(problem, output, statistics, query, lse_grad, "bias" in options)
+    _, saved = attention.forward(problem, for_backward=not decoding)
+    if saved is not None:
+        lse_grad = saved.statistics[:, :, 0] if "sinks" in options else None
+        attention.backward(problem, saved, query, lse_grad, "bias" in options)
 
 
 def main(chip, *cases):
@@ -77,7 +76,7 @@ def main(chip, *cases):
             found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
             found["shared_limit"] = driver.chip.shared_bytes
             if chip == "sm_90":
-                found["loop"] = len(hot_path(kernel))
+                found["loop"] = len(product_loops(kernel)[0])
             print(json.dumps(found), flush=True)
 
 

@@ -22,8 +22,10 @@ class Chip(NamedTuple):
 CHIPS = {
     "sm_80": Chip(GPUTarget("cuda", 80, 32), 166912, 108),
     "sm_86": Chip(GPUTarget("cuda", 86, 32), 101376, 84),
+    "sm_89": Chip(GPUTarget("cuda", 89, 32), 101376, 128),
     "sm_90": Chip(GPUTarget("cuda", 90, 32), 232448, 132),
     "sm_100": Chip(GPUTarget("cuda", 100, 32), 232448, 148),
+    "sm_120": Chip(GPUTarget("cuda", 120, 32), 101376, 170),
     "gfx942": Chip(GPUTarget("hip", "gfx942", 64), 65536, 304),
 }
 
@@ -88,11 +90,8 @@ def resources(kernel):
     }
 
 
-def hot_path(kernel):
-    """The opcodes that one turn of the innermost loop of products runs on a wholly visible tile.
-
-    Such a tile takes every forward branch in the loop, since those skip the masking.
-    """
+def product_loops(kernel):
+    """The opcodes of each innermost loop of products, the shortest first."""
     pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z0-9_]+)([^;]*);"
     code = [(int(at, 16), op, rest) for at, op, rest in re.findall(pattern, _dump(kernel, "-sass"))]
     jumps = {
@@ -102,15 +101,13 @@ def hot_path(kernel):
     }
     products = [at for at, op, _ in code if "MMA" in op]
     loops = [(to, at) for at, to in jumps.items() if any(to <= p <= at for p in products)]
-    if not loops:
-        return []
-    resume, stop = min(loops, key=lambda loop: loop[1] - loop[0])
-    path = []
-    for at, op, _ in code:
-        if resume <= at <= stop:
-            path.append(op)
-            resume = jumps[at] if at < jumps.get(at, 0) <= stop else resume
-    return path
+    innermost = [
+        (first, last)
+        for first, last in loops
+        if not any(first <= start and stop < last for start, stop in loops)
+    ]
+    bodies = [[op for at, op, _ in code if first <= at <= last] for first, last in innermost]
+    return sorted(bodies, key=len)
 
 
 @functools.lru_cache(maxsize=2)
