@@ -31,6 +31,7 @@ class BuildWithNinja(build_ext):
 
 
 setup(
+    license="MIT",
     ext_modules=[Extension("fasterattn._C", sources=["csrc/binding.cpp"])],
     cmdclass={"build_ext": BuildWithNinja},
 )

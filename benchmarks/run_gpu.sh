@@ -3,10 +3,11 @@
 #
 #   benchmarks/run_gpu.sh OUTDIR [SECTION...]
 #
-# Sections, most important first: build check dense masks top_k decode compiled tests.
-# `tune` runs only when named, and leaves a new tile table in OUTDIR.
-# PYTHON picks the interpreter. REHEARSE=1 runs tiny sizes on the CPU, and times nothing real.
+# Sections, most important first: build check dense masks decode top_k variants compiled tests.
+# `tune` runs only when named. It leaves its tiles in OUTDIR, and later sections use them.
+# PYTHON picks the interpreter, and TOTAL_SECONDS another budget.
 set -uo pipefail
+shopt -s extglob
 
 [ $# -ge 1 ] || { echo "usage: $0 OUTDIR [SECTION...]" >&2; exit 2; }
 mkdir -p "$1" && out=$(cd "$1" && pwd) || exit 2
@@ -14,43 +15,52 @@ shift
 cd "$(dirname "$0")/.." || exit 2
 
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
-export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 COLUMNS=100
+export FASTERATTN_CACHE_DIR=$out
 # Compiling takes most of the tests' time, and uses one core in each process.
 pytest=("$python" -m pytest -q --numprocesses auto --maxprocesses 12)
-flags=()
-if [ -n "${REHEARSE:-}" ]; then
-  export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
-  pytest=("$python" -m pytest -q --collect-only)
-  flags=(--rehearse)
-fi
 
-total_seconds=470
+total_seconds=${TOTAL_SECONDS:-470}
+[[ $total_seconds =~ ^[1-9][0-9]*$ ]] ||
+  { echo "TOTAL_SECONDS must be a positive whole number, got '$total_seconds'" >&2; exit 2; }
+# The sections still to run divide the time that is left in these proportions. So a section gains
+# what an earlier one did not use, and no choice of sections can overrun the budget.
+declare -A shares=(
+  [build]=40 [check]=100 [dense]=65 [masks]=60 [decode]=25 [top_k]=45 [variants]=55 [compiled]=50
+  [tests]=30 [tune]=400
+)
 sections=("$@")
-[ $# -gt 0 ] || sections=(build check dense masks top_k decode compiled tests)
+[ $# -gt 0 ] || sections=(build check dense masks decode top_k variants compiled tests)
+shares_left=0
+for section in "${sections[@]}"; do
+  [ -n "$section" ] && [ -n "${shares[$section]:-}" ] ||
+    { echo "no section is called '$section'; there are: ${!shares[*]}" >&2; exit 2; }
+  shares_left=$((shares_left + shares[$section]))
+done
 
-# Runs a command for at most its share of the time; or, if sections were named, for all that is left.
-# Interrupted, pytest still reports the failures so far.
+# Interrupted, pytest and fasterattn still report what they have.
 within() {
-  local share=$1 left=$((total_seconds - SECONDS))
-  shift
-  if [ "$named" -gt 0 ] || [ "$share" -gt "$left" ]; then share=$left; fi
-  [ "$share" -gt 0 ] || return 124
-  timeout --signal INT --kill-after 10 "$share" "$@"
+  [ "$1" -gt 0 ] || return 124
+  timeout --signal INT --kill-after 10 "$@"
 }
 
 run_section() {
+  local left=$((total_seconds - SECONDS))
+  local limit=$((left * shares[$1] / shares_left))
   case $1 in
-    build) within 90 "$python" setup.py --quiet build_ext --inplace ;;
-    check) within 100 "${pytest[@]}" tests/gpu/test_real_sizes.py ;;
-    dense | masks | top_k | decode | compiled)
-      within 80 "$python" benchmarks/gpu/bench.py "$1" "$out/$1.json" "${flags[@]}" ;;
-    tests) within "$total_seconds" "${pytest[@]}" -k triton tests/numerics tests/gpu ;;
-    tune) within "$total_seconds" "$python" benchmarks/gpu/tune.py --output "$out/tiles.json" "${flags[@]}" ;;
-    *) echo "no section is called $1"; return 2 ;;
+    # Nothing else can run without it, so it may take more than its share.
+    build) within "$left" "$python" setup.py --quiet build_ext --inplace ;;
+    check) HF_HUB_OFFLINE=1 within "$limit" "${pytest[@]}" tests/gpu/test_real_@(sizes|model).py ;;
+    tests) HF_HUB_OFFLINE=1 within "$limit" "${pytest[@]}" -k triton tests/numerics tests/gpu ;;
+    tune) within "$limit" "$python" -m fasterattn tune ;;
+    *)
+      rm -f "$out/$1.json"
+      within "$limit" "$python" -m fasterattn bench --device cuda --suite "gpu-${1//_/-}" \
+        --seconds 0.3 --json "$out/$1.json" ;;
   esac
 }
 
-named=$# failed=0 summary=
+failed=0 summary=
 for section in "${sections[@]}"; do
   started=$SECONDS
   echo "== $section" | tee -a "$out/log.txt"
@@ -60,6 +70,7 @@ for section in "${sections[@]}"; do
     124 | 137) outcome="OUT-OF-TIME" failed=1 ;;
     *) outcome=FAILED failed=1 ;;
   esac
+  shares_left=$((shares_left - shares[$section]))
   summary+="$section $outcome $((SECONDS - started)) s"$'\n'
 done
 printf '== summary\n%s' "$summary" | tee -a "$out/log.txt"

@@ -1,4 +1,4 @@
-"""The registry's cases under pytest-benchmark. A wrong result fails; a slow one never does.
+"""The registry's CPU cases under pytest-benchmark. A wrong result fails; a slow one never does.
 
 pytest-benchmark times fasterattn. Before each of its rounds every contender is timed in turn, so
 that they see the same machine; those times give the ratios, and are stored in `extra_info`.
@@ -19,6 +19,7 @@ CASES = [
     for suite, cases in SUITES.items()
     if suite != "quick"
     for case in cases
+    if not case.for_gpu
 ]
 
 

@@ -10,6 +10,7 @@ import torch
 
 import fasterattn
 from fasterattn._extension import extension
+from fasterattn._messages import first_line
 
 
 def environment() -> dict[str, str | int | None]:
@@ -24,6 +25,7 @@ def environment() -> dict[str, str | int | None]:
         "system": f"{platform.system()} {platform.machine()}",
         "processor": _processor(),
         "gpu": gpu,
+        "gpu tiles": _gpu_tiles() if gpu and triton else None,
         "backends": "cpu, triton, reference" if gpu and triton else "cpu, reference",
         "instruction set": extension.instruction_set(),
         "instruction sets": ", ".join(extension.instruction_sets()),
@@ -32,6 +34,15 @@ def environment() -> dict[str, str | int | None]:
         "openmp": "yes" if extension.OPENMP else "no: the kernels use one thread",
         "threads": torch.get_num_threads() if extension.OPENMP else 1,
     }
+
+
+def _gpu_tiles() -> str:
+    try:
+        from fasterattn.kernels import tuning
+
+        return tuning.describe_entries()
+    except Exception as error:  # a report is needed most where Triton cannot start
+        return f"unknown, as Triton cannot start: {first_line(error)}"
 
 
 def _version(package: str) -> str | None:

@@ -1,21 +1,26 @@
 """What is known of the GPU in use, and its table of tile sizes.
 
 `tiles.json` has a table for each architecture: kernel, then operand width, then one
-`[rows, keys, warps, stages]` for each of HEAD_SIZES. `benchmarks/gpu/tune.py` rewrites it.
+`[rows, keys, warps, stages]` for each of HEAD_SIZES. Entries that `fasterattn tune` has stored
+for the card take the place of the table's.
 """
 
 import functools
 import json
-import re
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
 from fasterattn._problem import TILE
+from fasterattn.kernels import tuning_file
 
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 HEAD_SIZES = (64, 128, 256)  # a head uses the entry of the first that holds it
+_MOST_STAGES = 8  # a launch that overflows shared memory compiles each shallower pipeline in turn
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
@@ -26,12 +31,24 @@ class Entry(NamedTuple):
     stages: int
 
 
+class Slot(NamedTuple):
+    """The place of one entry in a table."""
+
+    kernel: str
+    width: str  # "16-bit" or "32-bit"
+    head_size: int  # one of HEAD_SIZES
+
+    def __str__(self) -> str:
+        return "/".join(map(str, self))
+
+
 class Architecture(NamedTuple):
     name: str  # of its table
     processors: int
     exact_products: str  # the fastest `input_precision` that keeps float32's accuracy
     fast_products: str  # the one to use if torch allows TF32
     rows_ranked_together: int = 1
+    card: str | None = None  # the product's name; None if there is no real one
 
 
 # The interpreter pays for each operation and not for each element, so it ranks many rows at once.
@@ -50,12 +67,13 @@ def _architecture_of(device: Any) -> Architecture:
     driver = triton.runtime.driver.active
     target, properties = driver.get_current_target(), driver.utils.get_device_properties(device)
     processors = properties["multiprocessor_count"]
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     if target.backend == "hip":
         fast = "tf32" if target.arch == "gfx942" else "ieee"  # Triton refuses it on the others
-        return Architecture("gfx942", processors, "ieee", fast)
+        return Architecture("gfx942", processors, "ieee", fast, card=card)
     # sm_86 has the least shared memory of the NVIDIA tables, so it serves the unlisted chips.
     name = f"sm_{target.arch}" if f"sm_{target.arch}" in tables() else "sm_86"
-    return Architecture(name, processors, "tf32x3", "tf32")
+    return Architecture(name, processors, "tf32x3", "tf32", card=card)
 
 
 @functools.cache
@@ -63,10 +81,10 @@ def tables() -> dict[str, dict[str, dict[str, list[list[int]]]]]:
     return json.loads(TABLE_PATH.read_text())
 
 
-def write_tables(path: Path) -> None:
-    """Saves `tables()`, with a line for each kernel and operand width."""
-    text = json.dumps(tables(), indent=2)
-    path.write_text(re.sub(r"\[[\d\s,\[\]]*\]", lambda row: str(json.loads(row[0])), text) + "\n")
+def slots() -> list[Slot]:
+    """Those of the current device's table."""
+    table = tables()[architecture().name]
+    return [Slot(row, width, size) for row in table for width in table[row] for size in HEAD_SIZES]
 
 
 def suits(kernel: str, entry: Entry) -> bool:
@@ -75,9 +93,71 @@ def suits(kernel: str, entry: Entry) -> bool:
     most = 256 if kernel in ("forward", "query_grad", "key_grad") else TILE
     least_keys = 32 if kernel in ("scores", "decode") else 16
     fits = 16 <= entry.rows <= most and least_keys <= entry.keys <= most
-    return fits and 2 <= entry.warps <= 16 and entry.stages >= 1
+    powers_of_two = all(number.bit_count() == 1 for number in entry[:3])
+    return fits and powers_of_two and 2 <= entry.warps <= 16 and 1 <= entry.stages <= _MOST_STAGES
 
 
 def entry(kernel: str, element_bytes: int, head_size: int) -> Entry:
     column = sum(head_size > size for size in HEAD_SIZES)
-    return Entry(*tables()[architecture().name][kernel][f"{8 * element_bytes}-bit"][column])
+    slot = Slot(kernel, f"{8 * element_bytes}-bit", HEAD_SIZES[column])
+    return tuned_entries().get(slot) or shipped_entry(slot)
+
+
+def shipped_entry(slot: Slot) -> Entry:
+    row = tables()[architecture().name][slot.kernel][slot.width]
+    return Entry(*row[HEAD_SIZES.index(slot.head_size)])
+
+
+_tuned: dict[str | None, Mapping[Slot, Entry]] = {}  # by card
+
+
+def tuned_entries() -> Mapping[Slot, Entry]:
+    """Those in force on the current device. Its file is read before the first lookup, once."""
+    card = architecture().card
+    if card not in _tuned:
+        _tuned[card] = {} if card is None else _stored_entries(card)
+    return _tuned[card]
+
+
+def use_entries(entries: Mapping[Slot, Entry]) -> None:
+    """Replaces `tuned_entries()`. Nothing else changes what `entry` has once answered."""
+    _tuned[architecture().card] = dict(entries)
+
+
+def store_entry(slot: Slot, winner: Entry) -> None:
+    """Puts `winner` in force, in this process and in later ones."""
+    tuning_file.add(stored_path(), str(slot), list(winner), _can_use)
+    use_entries({**tuned_entries(), slot: winner})
+
+
+def stored_path() -> Path:
+    card = architecture().card
+    if card is None:
+        raise RuntimeError("tiles are stored for a real GPU, and Triton is not running on one")
+    return tuning_file.path_for(card)
+
+
+def describe_entries() -> str:
+    if tuned := tuned_entries():
+        return f"{len(tuned)} of {len(slots())} entries tuned, from {stored_path()}"
+    return f"as shipped for {architecture().name}; `fasterattn tune` times them on this card"
+
+
+def _stored_entries(card: str) -> dict[Slot, Entry]:
+    path = tuning_file.path_for(card)
+    try:
+        stored = tuning_file.read(path, _can_use)
+    except (tuning_file.UnusableFile, OSError) as error:
+        warnings.warn(
+            f"fasterattn ignores the tuned tiles in {path} and uses its shipped ones: {error}. "
+            "Run `fasterattn tune` again, or remove the file",
+            stacklevel=2,
+        )
+        return {}
+    return {slot: Entry(*stored[str(slot)]) for slot in slots() if str(slot) in stored}
+
+
+def _can_use(name: str, numbers: list[int]) -> bool:
+    slot = next((slot for slot in slots() if str(slot) == name), None)
+    complete = len(numbers) == len(Entry._fields)
+    return slot is not None and complete and suits(slot.kernel, Entry(*numbers))

@@ -69,6 +69,14 @@ def target(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True, scope="session")
+def empty_cache_folder(tmp_path_factory):
+    """Tiles that the user has tuned stay out of the tests, and of the processes that they start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FASTERATTN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned():
     """Fresh tensors and the kernels' scratch start as NaN, so that reading them shows."""

@@ -1,18 +1,22 @@
 """`fasterattn info`, `check` and `bench`."""
 
 import dataclasses
+import importlib.util
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from processes import run_python
 
+from fasterattn._bench import calls, peers
 from fasterattn._bench.case import OURS
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 from fasterattn._extension import extension
 from fasterattn.backends import cpu
 from fasterattn.cli import main
+from fasterattn.cli._arguments import use_device
 
 TINY = ["bench", "--only", "tiny", "--seconds", "0"]
 
@@ -82,6 +86,7 @@ def test_bench_reports_bad_arguments_in_a_line(tmp_path, capsys):
         (["--json", str(tmp_path / "missing" / "results.json")], "cannot be written"),
         (["--only", "nonesuch"], "name of no case"),
         (["--seconds", "nan"], "--seconds must be"),
+        (["--suite", "gpu-dense"], "add --device cuda"),
     ]:
         assert main(["bench", *arguments]) == 2
         [line] = capsys.readouterr().err.splitlines()
@@ -89,13 +94,110 @@ def test_bench_reports_bad_arguments_in_a_line(tmp_path, capsys):
     assert earlier.read_text() == "kept"
 
 
+def test_bench_keeps_every_field_of_format_1(capsys):
+    released = json.loads((Path(__file__).parent / "data/bench-format-1.json").read_text())
+    assert main([*TINY, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["environment"].keys() >= released["environment"].keys()
+    for new, old in zip(report["results"], released["results"][:3], strict=True):
+        assert all(
+            (new[field] is None) == (old[field] is None) for field in old if field != "floor"
+        )
+    assert [result["floor"] for result in report["results"]] == [None, 1.0, None]
+
+
+def test_bench_names_a_peer_that_cannot_run(monkeypatch, capsys):
+    def refuse(*_):
+        raise RuntimeError("no kernel\nand a long explanation")
+
+    monkeypatch.setitem(peers.PEERS, "sdpa", refuse)
+    assert main([*TINY, "--json"]) == 0
+    ours, textbook = json.loads(capsys.readouterr().out)["results"]
+    assert (ours["unavailable"], textbook["contender"]) == ({"sdpa": "no kernel"}, "textbook")
+    assert main(TINY) == 0
+    assert "cannot run" in capsys.readouterr().out
+
+
+def test_an_interrupted_bench_keeps_its_results(monkeypatch, tmp_path, capsys):
+    path, run = tmp_path / "results.json", Trial.run
+
+    def interrupt_the_second(trial, seconds):
+        if path.read_text():
+            raise KeyboardInterrupt
+        return run(trial, seconds)
+
+    monkeypatch.setattr(Trial, "run", interrupt_the_second)
+    assert main(["bench", "--suite=sweep", "--only=length", "--seconds=0", f"--json={path}"]) == 130
+    assert {result["case"] for result in json.loads(path.read_text())["results"]} == {
+        "length-1x8x1x64"
+    }
+    assert "1,8,1,64" in capsys.readouterr().out
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """A function that makes torch report so many GPUs, and returns those made current after."""
+
+    def pretend(count):
+        made_current = []
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_device", made_current.append)
+        return made_current
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "command", [["bench"], ["tune"], ["compare", "never-loaded"]], ids=" ".join
+)
+@pytest.mark.parametrize(
+    ("count", "device", "message"),
+    [
+        (0, "cuda", "--device cuda needs a GPU"),
+        (2, "cuda:2", "the last GPU is cuda:1"),
+        (2, "cuda:256", "the last GPU is cuda:1"),  # torch.device takes this for cuda:0
+        *((2, name, "must be cpu, cuda or cuda:N") for name in ("gpu", "mps", "cuda:-1", "")),
+    ],
+)
+def test_a_bad_device_gets_one_line(command, count, device, message, gpus, capsys):
+    gpus(count)
+    assert main([*command, "--device", device]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_tune_needs_a_gpu(gpus, capsys):
+    gpus(0)
+    assert main(["tune"]) == main(["tune", "--device", "cpu"]) == 2
+    assert ["GPU" in line for line in capsys.readouterr().err.splitlines()] == [True, True]
+
+
+def test_the_chosen_gpu_becomes_current(gpus):
+    pytest.importorskip("triton")
+    made_current = gpus(2)
+    chosen = [str(use_device(name)) for name in (None, "cuda:1", "cpu")]
+    assert (chosen, made_current) == (["cuda:0", "cuda:1", "cpu"], [0, 1])
+    gpus(0)
+    assert use_device(None) == torch.device("cpu")
+
+
+def test_a_gpu_needs_triton(gpus, monkeypatch, capsys):
+    gpus(1)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert main(["bench", "--device", "cuda"]) == 2
+    assert "needs Triton" in capsys.readouterr().err
+
+
 def test_python_dash_m():
     process = run_python("import runpy; runpy.run_module('fasterattn', run_name='__main__')")
-    assert (process.returncode, "{info,check,bench,compare}" in process.stderr) == (2, True)
+    assert (process.returncode, "{info,check,bench,compare,tune}" in process.stderr) == (2, True)
 
 
 def test_case_names_are_distinct():
-    names = [case.name for suite in SUITES if suite != "quick" for case in SUITES[suite]]
+    selections = {"quick", "gpu-core"}
+    names = [case.name for suite in SUITES.keys() - selections for case in SUITES[suite]]
     assert len(set(names)) == len(names)
 
 
@@ -110,5 +212,26 @@ def test_every_contender_solves_the_same_problem(family):
         small["peers"] = tuple(name for name in case.peers if name != "flex")  # slow to compile
     trial = Trial(dataclasses.replace(case, **small))
     assert next(iter(trial.contest.contenders)) == OURS
+    assert not trial.contest.unavailable
     assert trial.errors or "dropout" in family
     assert all(error < 100 * torch.finfo(case.dtype).eps for error in trial.errors.values())
+
+
+PLACED = {case.family: case for case in (*SUITES["gpu-masks"], *SUITES["gpu-variants"])} | FAMILIES
+
+
+@pytest.mark.parametrize("family", PLACED)
+def test_a_case_is_made_on_the_device_that_is_asked_for(family, monkeypatch):
+    """Meta tensors stand for a GPU's: an operation that mixes them with the CPU's raises."""
+    case = PLACED[family]
+    if isinstance(case, calls.CallCase):
+        names = ["sdpa"] if getattr(case, "key_heads", None) else ["sdpa", "textbook"]
+        sparse = "SparseMask" in family or "Longformer" in family  # to_dense needs real data
+        case = dataclasses.replace(case, peers=() if sparse else tuple(names))
+    monkeypatch.setattr(calls, "_MOST_COUNTED_PAIRS", 0)  # counting reads a mask
+    case = dataclasses.replace(case, shape=(2, case.shape[1], min(case.shape[2], 64), 8))
+    contest = case.prepare(torch.device("meta"), "cpu")
+    assert not contest.unavailable
+    for call in contest.contenders.values():
+        result = call()
+        assert (result[0] if isinstance(result, tuple) else result).is_meta

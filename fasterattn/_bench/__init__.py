@@ -1,1 +1,1 @@
-"""The CPU benchmarks: one registry of cases, for `fasterattn bench` and for `make bench`."""
+"""The benchmarks: one registry of cases and one runner, with a timer for each kind of device."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,60 +13,124 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fasterattn
 from fasterattn import _verify
-from fasterattn._bench import peers
+from fasterattn._bench import patterns, peers
 from fasterattn._bench.case import OURS, Case, Contest, errors_if_right, require_right
 from fasterattn._bench.peers import Call, Options
+from fasterattn._messages import first_line
 
 _CHECKED_ROWS = 16
 _CHECKED_GRADIENT_LENGTH = 1024  # the float64 oracle holds several L x S matrices
-_MOST_COUNTED_PAIRS = 2**26
+_MOST_COUNTED_PAIRS = 2**28
+_OPERANDS = ("query", "key", "value")
 
 
 @dataclass(frozen=True)
-class AttentionCase(Case):
-    # The keywords of `attention`, given B, H, L and S. "rule" restates the mask for FlexAttention.
-    options: Callable[[int, int, int, int], Options] = lambda *_: {}
+class CallCase(Case):
     peers: tuple[str, ...] = ("sdpa",)
-    backward: bool = False
+    backward: bool = False  # time forward and backward together
+    training: bool = False  # time a forward pass alone, which saves what backward would need
+
+    @property
+    def with_gradients(self) -> bool:
+        return self.backward or self.training
+
+    def _passes(self, operands: list[Tensor], options: Options) -> Callable[[Call], Callable]:
+        """A function that turns an attention call on `operands` into the work to time."""
+        leaves = [x for x in (*operands, options.get("bias")) if x is not None]
+        for leaf in leaves:
+            leaf.requires_grad_(self.with_gradients)
+        if not self.backward:
+            return lambda call: call
+        seed = torch.randn_like(operands[0])
+        return lambda call: lambda: torch.autograd.grad(call(), leaves, seed)
+
+    def _peer_calls(
+        self, operands: list[Tensor], options: Options, passes: Callable[[Call], Callable]
+    ) -> tuple[dict[str, Call], dict[str, str]]:
+        """The peers that can run this case, and why each other one cannot."""
+        calls, unavailable = {}, {}
+        query, key, value = operands
+        for name in self.peers:
+            try:
+                with peers.forced_backend(name), warnings.catch_warnings():
+                    warnings.simplefilter("ignore", UserWarning)  # SDPA refuses at great length
+                    if (call := peers.PEERS[name](query, key, value, options)) is not None:
+                        passes(call)()
+                        calls[name] = call
+            except RuntimeError as error:  # it has no kernel for this, or runs out of memory
+                unavailable[name] = first_line(error)
+        return calls, unavailable
+
+    def _flops(self, scored: float, kept: float) -> float:
+        """From the numbers of query and key pairs, over all heads."""
+        # Forward scores and sums; backward scores again, and has four products over the kept keys.
+        return 2 * self.shape[3] * (2 * scored + 5 * kept if self.backward else scored + kept)
+
+
+@torch.no_grad()
+def _outputs(calls: dict[str, Call]) -> dict[str, Tensor]:
+    outputs = {}
+    for name, call in calls.items():
+        with peers.forced_backend(name):
+            outputs[name] = call()
+    return outputs
+
+
+@dataclass(frozen=True)
+class AttentionCase(CallCase):
+    options: patterns.Pattern = lambda *_: {}
     key_heads: int | None = None
     transposed: bool = False  # stored as [B, L, H, E], as a projection leaves them
     fill: Callable[[Tensor, Tensor, Tensor], object] | None = None  # in place of random values
     exact_scores: bool = False  # whether `fill` leaves no rounding, so that ties can be judged
 
-    def prepare(self) -> Contest:
-        operands, options = self._arguments()
-        ours = {name: option for name, option in options.items() if name != "rule"}
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        operands, options = self._arguments(device)
+        if backend != "cpu":  # which is certain anyway, and a keyword shows in the shortest calls
+            options["backend"] = backend
         query, key, value = operands
-        attention: Callable[..., Tensor] = fasterattn.attention
-        calls: dict[str, Call] = {OURS: functools.partial(attention, *operands, **ours)}
-        for name in self.peers:
-            if (call := peers.PEERS[name](query, key, value, options)) is not None:
-                calls[name] = call
-        contenders: dict[str, Callable[[], object]] = dict(calls)
-        if self.backward:
-            leaves = [x for x in (*operands, options.get("bias")) if x is not None]
-            seed = torch.randn_like(query)
-            for leaf in leaves:
-                leaf.requires_grad_()
-            contenders = {n: functools.partial(_step, c, leaves, seed) for n, c in calls.items()}
+        passes = self._passes(operands, options)
+        others, unavailable = self._peer_calls(operands, options, passes)
+        calls = {OURS: peers.own(query, key, value, options), **others}
+
+        def check() -> dict[str, float]:
+            if self.with_gradients:
+                self.check_gradients(device, backend)
+            return self._check_outputs(calls, operands, options)
+
         return Contest(
-            contenders,
-            check=lambda: self._check(calls, operands, ours),
+            {name: passes(call) for name, call in calls.items()},
+            check,
             refresh=lambda: self._draw(operands),
-            flops=self._flops(query, key, options),
+            flops=self._visible_flops(query, key, options),
             bytes=(2 * query.nbytes + key.nbytes + value.nbytes) * (3 if self.backward else 1),
+            unavailable=unavailable,
         )
 
-    def _arguments(self) -> tuple[list[Tensor], Options]:
+    def check_gradients(self, device: torch.device, backend: str) -> None:
+        """And the whole output, on the same case with fewer heads and tokens."""
+        batch, heads, queries, size = self.shape
+        group = heads // (self.key_heads or heads)
+        heads = min(heads, 2 * group)
+        shape = min(batch, 2), heads, min(queries, _CHECKED_GRADIENT_LENGTH), size
+        smaller = dataclasses.replace(self, shape=shape, key_heads=heads // group)
+        operands, options = smaller._arguments(device)
+        require_right(_verify.compare(*operands, backend=backend, **peers.keywords(options)))
+
+    def _arguments(self, device: torch.device) -> tuple[list[Tensor], Options]:
         batch, heads, queries, size = self.shape
         key_shape = (batch, self.key_heads or heads, self.key_count, size)
         order = (0, 2, 1, 3) if self.transposed else (0, 1, 2, 3)
         operands = [
-            torch.empty_permuted(shape, order, dtype=self.dtype)
+            torch.empty_permuted(shape, order, dtype=self.dtype, device=device)
             for shape in (self.shape, key_shape, key_shape)
         ]
         self._draw(operands)
-        return operands, self.options(batch, heads, queries, self.key_count)
+        with device:
+            options = self.options(batch, heads, queries, self.key_count)
+        if "mask" in options:
+            options["mask"] = options["mask"].to(device)  # a SparseMask is built on the CPU
+        return operands, options
 
     @torch.no_grad()
     def _draw(self, operands: list[Tensor]) -> None:
@@ -74,71 +139,82 @@ class AttentionCase(Case):
         if self.fill is not None:
             self.fill(*operands)
 
-    def _check(
+    @torch.no_grad()
+    def _check_outputs(
         self, calls: dict[str, Call], operands: list[Tensor], options: Options
     ) -> dict[str, float]:
-        if self.backward:
-            self._check_gradients()
         if "dropout_p" in options:
             return {}  # each contender drops other weights; ours were checked with the gradients
-        with torch.no_grad():
-            outputs = {
-                name: call()
-                for name, call in calls.items()
-                if "top_k" not in options or name in (OURS, "textbook")
-            }
-            rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
-            given: dict[str, Any] = dict(zip(("query", "key", "value"), operands, strict=True))
-            found = _verify.check_rows(outputs, rows, self.exact_scores, **given, **options)
-            return errors_if_right(found)
+        if "top_k" in options:
+            calls = {n: c for n, c in calls.items() if n == OURS or n.startswith("textbook")}
+        rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
+        given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True)) | options
+        return errors_if_right(
+            _verify.check_rows(_outputs(calls), rows, self.exact_scores, **given)
+        )
 
-    def _check_gradients(self) -> None:
-        """On the same case with fewer heads and tokens."""
-        batch, heads, queries, size = self.shape
-        shape = min(batch, 2), min(heads, 2), min(queries, _CHECKED_GRADIENT_LENGTH), size
-        operands, options = dataclasses.replace(self, shape=shape)._arguments()
-        options.pop("rule", None)
-        require_right(_verify.compare(*operands, backend="cpu", **options))
-
-    def _flops(self, query: Tensor, key: Tensor, options: Options) -> float | None:
-        batch, heads, queries, size = self.shape
+    def _visible_flops(self, query: Tensor, key: Tensor, options: Options) -> float | None:
+        batch, heads, queries, _ = self.shape
         if queries * self.key_count > _MOST_COUNTED_PAIRS:
             return None
         mask = peers.visible(query, key, options)
-        share = 1 if mask is None else int(mask.count_nonzero()) / mask.numel()
-        scored = share * self.key_count
-        kept = min(options.get("top_k", scored), scored)
-        # Forward scores and sums; backward scores again, and has four products over the kept keys.
-        pairs = 2 * scored + 5 * kept if self.backward else scored + kept
-        return 2 * size * batch * heads * queries * pairs
-
-
-def _step(call: Call, leaves: list[Tensor], output_grad: Tensor) -> object:
-    return torch.autograd.grad(call(), leaves, output_grad)
+        scored = self.key_count * (1 if mask is None else int(mask.count_nonzero()) / mask.numel())
+        return (
+            batch * heads * queries * self._flops(scored, min(options.get("top_k", scored), scored))
+        )
 
 
 @dataclass(frozen=True)
-class PackedCase(Case):
-    """B sequences of L / 32 to L tokens: packed for us, and padded for SDPA."""
+class PackedCase(CallCase):
+    """B sequences of L / 32 to L tokens: packed for us, and padded for the peers."""
 
-    def prepare(self) -> Contest:
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        _, heads, longest, _ = self.shape
+        lengths, starts, packed = self._batch(device)
+
+        def padded(tokens: Tensor) -> Tensor:
+            return pad_sequence(list(tokens.split(lengths)), True).transpose(1, 2)
+
+        operands = [padded(x).contiguous() for x in packed]
+        options = {"mask": torch.arange(longest, device=device) < starts.diff().view(-1, 1, 1, 1)}
+        passes = self._passes(operands, options)
+        others, unavailable = self._peer_calls(operands, options, passes)
+        query, key, value = packed
+        ours = functools.partial(
+            fasterattn.varlen_attention, query, key, value, starts, starts,
+            max_seqlen_q=longest, max_seqlen_k=longest, backend=backend,
+        )  # fmt: skip
+
+        def check() -> dict[str, float]:
+            if self.with_gradients:
+                self._check_gradients(device, backend)
+            outputs = _outputs({OURS: lambda: padded(ours()), **others})
+            given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True)) | options
+            rows = torch.arange(min(*lengths, 2 * _CHECKED_ROWS))
+            with torch.no_grad():
+                return errors_if_right(_verify.check_rows(outputs, rows, **given))
+
+        pairs = heads * sum(length**2 for length in lengths)
+        return Contest(
+            {OURS: self._passes(packed, {})(ours), **{n: passes(c) for n, c in others.items()}},
+            check,
+            flops=self._flops(pairs, pairs),
+            bytes=4 * packed[0].nbytes * (3 if self.backward else 1),
+            unavailable=unavailable,
+        )
+
+    def _batch(self, device: torch.device) -> tuple[list[int], Tensor, list[Tensor]]:
+        """The lengths, their offsets, and the operands [tokens, H, E]."""
         batch, heads, longest, size = self.shape
         lengths = torch.linspace(longest // 32, longest, batch).long()[torch.randperm(batch)]
         starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        query, key, value = packed = [torch.randn(int(starts[-1]), heads, size) for _ in "qkv"]
+        shape = int(starts[-1]), heads, size
+        packed = [torch.randn(shape, dtype=self.dtype, device=device) for _ in _OPERANDS]
+        return lengths.tolist(), starts.to(device), packed
 
-        def padded(tokens: Tensor) -> Tensor:
-            return pad_sequence(list(tokens.split(lengths.tolist())), True).transpose(1, 2)
-
-        names = ("query", "key", "value")
-        given: Any = {name: padded(x).contiguous() for name, x in zip(names, packed, strict=True)}
-        mask = torch.arange(longest) < lengths[:, None, None, None]
-        ours = functools.partial(fasterattn.varlen_attention, query, key, value, starts, starts)
-        sdpa = peers.sdpa(**given, options={"mask": mask})
-
-        def check() -> dict[str, float]:
-            outputs, rows = {OURS: padded(ours()), "sdpa": sdpa()}, torch.arange(longest // 32)
-            return errors_if_right(_verify.check_rows(outputs, rows, **given, mask=mask))
-
-        flops = 4.0 * size * heads * int(lengths.square().sum())
-        return Contest({OURS: ours, "sdpa": sdpa}, check, flops=flops, bytes=4 * query.nbytes)
+    def _check_gradients(self, device: torch.device, backend: str) -> None:
+        batch, heads, longest, size = self.shape
+        shape = min(batch, 3), min(heads, 2), min(longest, _CHECKED_GRADIENT_LENGTH), size
+        _, starts, packed = dataclasses.replace(self, shape=shape)._batch(device)
+        operands = (x.transpose(0, 1)[None] for x in packed)
+        require_right(_verify.compare(*operands, backend=backend, cu_seqlens=(starts, starts)))

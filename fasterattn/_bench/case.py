@@ -22,6 +22,7 @@ class Contest:
     # What the problem needs at the least, over visible pairs only: for the share of the ceiling.
     flops: float | None = None
     bytes: float = 0
+    unavailable: Mapping[str, str] = field(default_factory=dict)  # why each missing peer cannot run
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Case(ABC):
     floors: Mapping[str, float] = field(default_factory=dict)  # least speed-up over each peer
     keys: int | None = None  # S, if it is not L
     dtype: torch.dtype = torch.float32
+    for_gpu: bool = False  # whether the sizes and floors are a GPU's, and not the CPU's
+    replayed: bool = False  # timed as a CUDA graph, which leaves out the host's time
+    fixed_tokens: int | None = None  # B x L, if the family keeps that fixed as L grows
 
     @property
     def name(self) -> str:
@@ -43,7 +47,8 @@ class Case(ABC):
         return self.shape[2] if self.keys is None else self.keys
 
     @abstractmethod
-    def prepare(self) -> Contest: ...
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        """`backend` is fasterattn's own for `device`."""
 
 
 class WrongResult(Exception):

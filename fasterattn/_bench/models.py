@@ -43,9 +43,9 @@ class ModelCase(Case):
     training: bool = False
     new_tokens: int = 0  # if not 0, generate this many with 4 beams
 
-    def prepare(self) -> Contest:
-        modules = {name: _load(self.kind, self.model, name) for name in (OURS, "sdpa")}
-        ids = _tokens(self.model, self.shape[0], self.shape[2])
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        modules = {name: _load(self.kind, self.model, name).to(device) for name in (OURS, "sdpa")}
+        ids = _tokens(self.model, self.shape[0], self.shape[2]).to(device)
         decoder_input = {"decoder_input_ids": ids[:, : self.new_tokens]} if self.new_tokens else {}
 
         def generate(model: Any, _: torch.dtype) -> Tensor:

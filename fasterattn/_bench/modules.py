@@ -69,8 +69,9 @@ class _Function(nn.Module):
 class WeightsCase(Case):
     """`masked_self_attention` under a causal mask, returning its weights."""
 
-    def prepare(self) -> Contest:
-        inputs, mask = torch.randn(3, *self.shape), torch.ones(self.shape[2], self.shape[2]).tril()
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        inputs = torch.randn(3, *self.shape, device=device)
+        mask = inputs.new_ones(self.shape[2], self.shape[2]).tril()
         functions: Any = {OURS: fasterattn.masked_self_attention, "textbook": _textbook_attention}
         return module_contest(
             {name: _Function(function) for name, function in functions.items()},
@@ -85,14 +86,14 @@ class MultiheadCase(Case):
 
     training: bool = False
 
-    def prepare(self) -> Contest:
+    def prepare(self, device: torch.device, backend: str) -> Contest:
         batch, heads, length, size = self.shape
         theirs = nn.MultiheadAttention(heads * size, heads, batch_first=True)
         ours = fasterattn.nn.MultiheadAttention(heads * size, heads, batch_first=True)
         ours.load_state_dict(theirs.state_dict())
-        x = torch.randn(batch, length, heads * size)
+        x = torch.randn(batch, length, heads * size, device=device)
         return module_contest(
-            {OURS: ours, "torch.nn": theirs},
+            {OURS: ours.to(device), "torch.nn": theirs.to(device)},
             lambda module, dtype: module(*[x.to(dtype)] * 3)[0],
             self.training,
         )
@@ -117,12 +118,12 @@ class LayerCase(Case):
     decoder: bool = False
     training: bool = False
 
-    def prepare(self) -> Contest:
+    def prepare(self, device: torch.device, backend: str) -> Contest:
         batch, heads, length, size = self.shape
         width = heads * size
         layer = (layers.DecoderLayer if self.decoder else layers.EncoderLayer)(
             width, heads, 4 * width
-        )
+        ).to(device)
         functions: dict[str, Callable[..., Tensor]] = {
             "sdpa": _sdpa,
             "textbook": lambda *arguments: _textbook_attention(*arguments)[0],
@@ -133,8 +134,8 @@ class LayerCase(Case):
             for attribute, child in list(other.named_children()):
                 if isinstance(child, layers.MultiHeadAttention):
                     setattr(other, attribute, _OtherAttention(child, function))
-        x, memory = torch.randn(2, batch, length, width)
-        causal = torch.ones(length, length, dtype=torch.bool).tril()
+        x, memory = torch.randn(2, batch, length, width, device=device)
+        causal = torch.ones(length, length, dtype=torch.bool, device=device).tril()
 
         def run(module: nn.Module, dtype: torch.dtype) -> Tensor:
             if self.decoder:

@@ -1,9 +1,11 @@
 """The other implementations, each given its best form of a problem.
 
 A peer takes the arguments of `fasterattn.attention`, does any preparation that a user could do
-once, and returns the call to time; or None if it is not installed.
+once, and returns the call to time; or None if it is not installed for that device.
 """
 
+import contextlib
+import functools
 import importlib.util
 import math
 from collections.abc import Callable
@@ -11,12 +13,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
+from fasterattn._attention import attention
 from fasterattn._sparse_mask import SparseMask
 
 Call = Callable[[], Tensor]
 Options = dict[str, Any]
+
+OWN_DENSE = "fasterattn-dense"
+SDPA_BACKENDS = {
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+
+def forced_backend(name: str) -> contextlib.AbstractContextManager[object]:
+    """To be entered around a contender's calls, so that its time does not include the switch."""
+    return sdpa_kernel(SDPA_BACKENDS[name]) if name in SDPA_BACKENDS else contextlib.nullcontext()
+
+
+def keywords(options: Options) -> Options:
+    """Those that `attention` takes."""
+    return {name: option for name, option in options.items() if name != "rule"}
 
 
 def visible(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
@@ -27,7 +48,12 @@ def visible(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
     if not options.get("causal") and "window" not in options:
         return None
     left, right = options.get("window", (key.shape[2], 0))
-    return torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(right).triu(-left)
+    return query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(right).triu(-left)
+
+
+def own(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    function: Callable[..., Tensor] = attention
+    return functools.partial(function, query, key, value, **keywords(options))
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
@@ -43,7 +69,7 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
 def folded_sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """With each group of heads folded into the query axis, so that they share the keys' reads."""
     call = sdpa(query.view(*key.shape[:2], -1, query.shape[3]), key, value, options)
-    return lambda: call().view(query.shape)
+    return lambda: call().reshape(query.shape)
 
 
 def textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
@@ -67,24 +93,38 @@ def textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Cal
     return call
 
 
+def compiled_textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    return _compile(textbook(query, key, value, options))
+
+
+def own_dense(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """fasterattn with every key kept, which shows what the selection costs."""
+    return own(query, key, value, options | {"top_k": None})
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    torch.compiler.reset()  # or earlier cases would count towards the limit on recompiling
+    return torch.compile(function, dynamic=False)
+
+
 def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """Compiled FlexAttention, with a block mask built beforehand. It has no CPU backward pass."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     rule, block_mask = options.get("rule"), None
     if rule is not None:
-        block_mask = create_block_mask(
-            lambda batch, head, i, j: rule(i, j), None, None, query.shape[2], key.shape[2], "cpu"
-        )
-    torch.compiler.reset()
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
+        sizes = None, None, query.shape[2], key.shape[2]
+        block_mask = create_block_mask(lambda batch, head, i, j: rule(i, j), *sizes, query.device)
+    compiled = _compile(flex_attention)
     return lambda: compiled(query, key, value, block_mask=block_mask)
 
 
 def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call | None:
     """Its fused MultiHeadAttention operator. That takes the query as [B, L, H x E], and is timed
     on a copy in that layout."""
-    if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")):
+    if not query.is_cpu or not all(
+        importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")
+    ):
         return None
     import onnxruntime
     from onnx import TensorProto, helper
@@ -114,8 +154,11 @@ def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
 
 PEERS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Call | None]] = {
     "sdpa": sdpa,
+    **dict.fromkeys(SDPA_BACKENDS, sdpa),
     "sdpa-folded": folded_sdpa,
     "textbook": textbook,
+    "textbook-compiled": compiled_textbook,
+    OWN_DENSE: own_dense,
     "flex": flex,
     "onnxruntime": onnxruntime,
 }

@@ -1,65 +1,32 @@
-"""Every case, by suite. Floors are least speed-ups on 2 threads: reported, never asserted."""
+"""Every case, by suite. Floors are reported, never asserted; those here are for 2 CPU threads."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from fasterattn._bench import gpu_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
-from fasterattn._bench.peers import Options
-from fasterattn._sparse_mask import SparseMask
+from fasterattn._bench.patterns import (
+    bias,
+    causal,
+    fixed,
+    longformer,
+    padding,
+    random_mask,
+    t5_bias,
+    top_tenth,
+    window,
+    window_tensor,
+)
 
 BERT, LONG, LONGER, T5 = (4, 12, 512, 64), (1, 8, 2048, 64), (1, 4, 4096, 64), (4, 8, 512, 64)
 UNFUSED = ("sdpa", "textbook")
 EVERY_PEER = ("sdpa", "textbook", "flex", "onnxruntime")
-
-
-def _fixed(**options: object) -> Callable[..., Options]:
-    return lambda *_: dict(options)
-
-
-def _padding(batch: int, _: int, queries: int, keys: int) -> Options:
-    lengths = torch.linspace(keys / 4, keys, batch)[:, None, None, None]
-    return {"mask": (torch.arange(keys) < lengths).expand(-1, -1, queries, -1).contiguous()}
-
-
-def _in_window(i: Tensor, j: Tensor) -> Tensor:
-    return (j <= i) & (j > i - 256)
-
-
-def _window_tensor(_: int, __: int, queries: int, keys: int) -> Options:
-    return {
-        "mask": _in_window(torch.arange(queries)[:, None], torch.arange(keys)),
-        "rule": _in_window,
-    }
-
-
-def _longformer(_: int, __: int, queries: int, ___: int) -> Options:
-    return {
-        "mask": SparseMask.longformer(queries, 256, [0, 1]),
-        "rule": lambda i, j: ((i - j).abs() <= 256) | (i < 2) | (j < 2),
-    }
-
-
-def _t5_bias(_: int, heads: int, queries: int, keys: int) -> Options:
-    return {"bias": torch.randn(queries, keys, heads).permute(2, 0, 1)[None]}
-
-
-def _bias(_: int, heads: int, queries: int, keys: int) -> Options:
-    return {"bias": torch.randn(1, heads, queries, keys)}
-
-
-def _random_mask(batch: int, _: int, queries: int, keys: int) -> Options:
-    return {"mask": torch.rand(batch, 1, queries, keys) < 0.5}
-
-
-def _top_tenth(_: int, __: int, ___: int, keys: int) -> Options:
-    return {"top_k": max(keys // 10, 1)}
 
 
 def _all_tied(query: Tensor, *_: Tensor) -> None:
@@ -76,10 +43,9 @@ def _sorted(query: Tensor, key: Tensor, _: Tensor) -> None:
     key.copy_(torch.linspace(-1, 1, key.shape[2])[:, None])
 
 
-_causal = _fixed(causal=True, rule=lambda i, j: j <= i)
 _dense = partial(AttentionCase, "dense forward")
-_causal_case = partial(AttentionCase, "causal forward", options=_causal)
-_top = partial(AttentionCase, "top 10% forward", options=_top_tenth, peers=UNFUSED)
+_causal_case = partial(AttentionCase, "causal forward", options=causal)
+_top = partial(AttentionCase, "top 10% forward", options=top_tenth, peers=UNFUSED)
 _training = partial(AttentionCase, backward=True, peers=UNFUSED)
 
 # fmt: off
@@ -90,28 +56,28 @@ CORE: list[AttentionCase] = [
     _dense((1, 8, 2048, 128), {"sdpa": 1.1}, peers=EVERY_PEER),
     _causal_case(BERT, {"sdpa": 1.8}, peers=EVERY_PEER),
     _causal_case(LONG, {"sdpa": 1.8}, peers=EVERY_PEER),
-    AttentionCase("padding mask", BERT, {"sdpa": 2.0}, options=_padding, peers=UNFUSED),
+    AttentionCase("padding mask", BERT, {"sdpa": 2.0}, options=padding, peers=UNFUSED),
     AttentionCase("window of 256", LONGER, {"sdpa": 12, "flex": 3}, peers=("sdpa", "flex"),
-                  options=_fixed(window=(255, 0), rule=_in_window)),
+                  options=window),
     AttentionCase("window of 256 as a mask", LONGER, {"sdpa": 8, "flex": 3},
-                  peers=("sdpa", "flex"), options=_window_tensor),
-    AttentionCase("T5 bias", T5, {"sdpa": 1.3}, options=_t5_bias, peers=UNFUSED),
+                  peers=("sdpa", "flex"), options=window_tensor),
+    AttentionCase("T5 bias", T5, {"sdpa": 1.3}, options=t5_bias, peers=UNFUSED),
     AttentionCase("bfloat16 forward", BERT, {"sdpa": 1.3}, dtype=torch.bfloat16),
     AttentionCase("float16 forward", BERT, {"sdpa": 1.3}, dtype=torch.float16),
     _training("dense forward+backward", BERT, {"sdpa": 1.25}),
     _training("dense forward+backward", LONG, {"sdpa": 1.0}),
-    _training("causal forward+backward", BERT, {"sdpa": 1.8}, options=_causal),
-    _training("causal forward+backward", LONG, {"sdpa": 1.0}, options=_causal),
-    _training("dropout forward+backward", BERT, {"sdpa": 4}, options=_fixed(dropout_p=0.1)),
-    _training("learned bias forward+backward", T5, {"sdpa": 2}, options=_bias),
+    _training("causal forward+backward", BERT, {"sdpa": 1.8}, options=causal),
+    _training("causal forward+backward", LONG, {"sdpa": 1.0}, options=causal),
+    _training("dropout forward+backward", BERT, {"sdpa": 4}, options=fixed(dropout_p=0.1)),
+    _training("learned bias forward+backward", T5, {"sdpa": 2}, options=bias),
     AttentionCase("bfloat16 forward+backward", BERT, dtype=torch.bfloat16, backward=True),
     AttentionCase("decode, 8 key heads", (1, 32, 1, 128), {"sdpa": 2.5, "sdpa-folded": 1.1},
                   keys=8192, key_heads=8, peers=("sdpa", "sdpa-folded")),
     AttentionCase("tiny call", (1, 8, 1, 64), {"sdpa": 1.0}, keys=32, peers=UNFUSED),
     _top(BERT, {"textbook": 8}),
     _top(LONG, {"sdpa": 1.4, "textbook": 15}),
-    AttentionCase("top 32 forward", LONGER, {"sdpa": 1.7}, options=_fixed(top_k=32), peers=UNFUSED),
-    _training("top 10% forward+backward", LONG, {"sdpa": 1.3, "textbook": 10}, options=_top_tenth),
+    AttentionCase("top 32 forward", LONGER, {"sdpa": 1.7}, options=fixed(top_k=32), peers=UNFUSED),
+    _training("top 10% forward+backward", LONG, {"sdpa": 1.3, "textbook": 10}, options=top_tenth),
 ]
 
 QUICK: list[AttentionCase] = [
@@ -150,20 +116,20 @@ SWEEP: list[AttentionCase] = [
     *(AttentionCase("transposed", shape, _NO_CLIFF, transposed=True)
       for shape in (BERT, (1, 16, 2048, 64))),
     AttentionCase("transposed", (1, 16, 1, 64), _NO_CLIFF, keys=4096, transposed=True),
-    AttentionCase("random mask", BERT, _NO_CLIFF, options=_random_mask),
+    AttentionCase("random mask", BERT, _NO_CLIFF, options=random_mask),
     AttentionCase("float64", (1, 8, 1024, 64), _NO_CLIFF, dtype=torch.float64),
     *(AttentionCase("length forward+backward", shape, _NO_CLIFF, backward=True)
       for shape in ((1, 8, 17, 64), (64, 8, 16, 64), (1, 8, 127, 64), (1, 1, 4096, 64),
                     (1, 3, 1024, 256))),
-    *(_top_k_sweep(f"top {k}", options=_fixed(top_k=k)) for k in (1, 8, 64, 512, 1023, 1024)),
-    _top_k_sweep("top 10%, all tied", options=_top_tenth, fill=_all_tied, exact_scores=True),
-    _top_k_sweep("top 10%, many ties", options=_top_tenth, fill=_often_tied, exact_scores=True),
-    _top_k_sweep("top 10%, sorted", options=_top_tenth, fill=_sorted),
-    _top_k_sweep("top 10%, transposed", shape=(1, 16, 2048, 64), options=_top_tenth,
+    *(_top_k_sweep(f"top {k}", options=fixed(top_k=k)) for k in (1, 8, 64, 512, 1023, 1024)),
+    _top_k_sweep("top 10%, all tied", options=top_tenth, fill=_all_tied, exact_scores=True),
+    _top_k_sweep("top 10%, many ties", options=top_tenth, fill=_often_tied, exact_scores=True),
+    _top_k_sweep("top 10%, sorted", options=top_tenth, fill=_sorted),
+    _top_k_sweep("top 10%, transposed", shape=(1, 16, 2048, 64), options=top_tenth,
                  transposed=True),
-    _top_k_sweep("top 10%", shape=(64, 8, 20, 64), options=_top_tenth),
-    _top_k_sweep("top 10%", shape=(1, 8, 1, 64), keys=8192, options=_top_tenth),
-    _top_k_sweep("top 10%", shape=(1, 1, 1, 64), keys=8192, options=_top_tenth),
+    _top_k_sweep("top 10%", shape=(64, 8, 20, 64), options=top_tenth),
+    _top_k_sweep("top 10%", shape=(1, 8, 1, 64), keys=8192, options=top_tenth),
+    _top_k_sweep("top 10%", shape=(1, 1, 1, 64), keys=8192, options=top_tenth),
 ]
 
 SCALING: list[AttentionCase] = [
@@ -174,13 +140,13 @@ SCALING: list[AttentionCase] = [
 
 LONG_INPUTS: list[Case] = [
     PackedCase("packed batch", (32, 8, 1024, 64), {"sdpa": 2}),
-    AttentionCase("Longformer", (1, 4, 8192, 64), {"sdpa": 8, "flex": 2}, options=_longformer,
+    AttentionCase("Longformer", (1, 4, 8192, 64), {"sdpa": 8, "flex": 2}, options=longformer,
                   peers=("sdpa", "flex")),
-    *(AttentionCase("Longformer forward+backward", (1, 1, n, 64), options=_longformer, peers=(),
+    *(AttentionCase("Longformer forward+backward", (1, 1, n, 64), options=longformer, peers=(),
                     backward=True) for n in (13_107, 131_072)),
     *(AttentionCase(f"{name} forward+backward", (1, 1, 32_768, 64), peers=(), backward=True,
                     options=options)
-      for name, options in (("dropout", _fixed(dropout_p=0.1)), ("top 10%", _top_tenth))),
+      for name, options in (("dropout", fixed(dropout_p=0.1)), ("top 10%", top_tenth))),
 ]
 
 MODULES: list[Case] = [
@@ -202,7 +168,7 @@ MODELS: list[Case] = [
     ModelCase("distilgpt2", (1, 12, 1024, 64), {"sdpa": 1.0}, model="distilbert/distilgpt2",
               kind="AutoModelForCausalLM"),
     AttentionCase("top 10% on distilgpt2 activations", (1, 12, 1024, 64), {"textbook": 1.0},
-                  options=_top_tenth, peers=UNFUSED, fill=fill_from_distilgpt2),
+                  options=top_tenth, peers=UNFUSED, fill=fill_from_distilgpt2),
 ]
 # fmt: on
 
@@ -216,4 +182,11 @@ SUITES: dict[str, list[Case]] = {
     "long": LONG_INPUTS,
     "modules": MODULES,
     "models": MODELS,
+    "gpu-core": gpu_cases.CORE,
+    "gpu-dense": gpu_cases.DENSE,
+    "gpu-masks": gpu_cases.MASKS,
+    "gpu-decode": gpu_cases.DECODE,
+    "gpu-top-k": gpu_cases.TOP_K,
+    "gpu-variants": gpu_cases.VARIANTS,
+    "gpu-compiled": gpu_cases.COMPILED,
 }

@@ -11,6 +11,7 @@ from fasterattn._environment import environment
 
 FORMAT_VERSION = 1
 Result = dict[str, Any]
+_CEILING_NOTE = "Ceiling: share of the multiply-add or memory limit. "
 
 
 def to_json(results: list[Result]) -> str:
@@ -41,27 +42,30 @@ def misses_floor(result: Result) -> bool:
 
 
 def to_table(results: list[Result]) -> Table:
+    on_gpu = any(result["device"] != "cpu" for result in results)
+    rate = "TFLOP/s: over the visible pairs. " if on_gpu else _CEILING_NOTE
     table = Table(
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
         caption="Speed-up: the peer's time over fasterattn's; ! is below the project's floor. "
-        "Error: largest, against float64. Ceiling: share of the multiply-add or memory limit. "
-        "In top-k cases, sdpa is dense.",
+        f"Error: largest, against float64. {rate}In top-k cases, sdpa is dense.",
         caption_justify="left",
     )
     table.add_column("case [B,H,L,E]", overflow="fold")
     table.add_column("contender", no_wrap=True)
-    for heading in ("time", "speed-up", "error", "peak MB", "ceiling"):
+    for heading in ("time", "speed-up", "error", "peak MB", "TFLOP/s" if on_gpu else "ceiling"):
         table.add_column(heading, justify="right", no_wrap=True)
     for group in by_case(results):
-        columns = zip(*(_cells(result, peer=n > 0) for n, result in enumerate(group)), strict=True)
+        lines = [_cells(result, n > 0, on_gpu) for n, result in enumerate(group)]
+        lines += [[name, "cannot run", "", "", "", ""] for name in group[0]["unavailable"]]
+        columns = zip(*lines, strict=True)
         title = f"{group[0]['family']}\n{describe_shape(group[0])}"
         table.add_row(title, *("\n".join(column) for column in columns), end_section=True)
     return table
 
 
-def _cells(result: Result, peer: bool) -> list[str]:
+def _cells(result: Result, peer: bool, on_gpu: bool) -> list[str]:
     def optional(name: str, form: str, unit: float = 1) -> str:
         return "" if result[name] is None else format(result[name] / unit, form)
 
@@ -71,5 +75,5 @@ def _cells(result: Result, peer: bool) -> list[str]:
         f"{'! ' * misses_floor(result)}{result['speedup']:.2f}x" if peer else "",
         optional("error", ".0e"),
         optional("peak_bytes", ".0f", 2**20),
-        optional("ceiling_share", ".0%"),
+        optional("tflops", ".3g") if on_gpu else optional("ceiling_share", ".0%"),
     ]

@@ -1,59 +1,53 @@
-"""Checks a case, then times its contenders in turn beside the machine's ceilings."""
+"""Checks a case, then times its contenders in turn."""
 
 import math
-import time
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from fasterattn._bench.case import OURS, Case
-from fasterattn._bench.memory import peak_bytes
-from fasterattn._extension import extension
+from fasterattn._bench.ceilings import Ceilings
+from fasterattn._bench.peers import forced_backend
+from fasterattn._bench.timers import CPU, Timer
 
-_LEAST_SAMPLE_SECONDS = 2e-3  # a shorter call is repeated, so that the clock does not show
 _MOST_WARMED_SECONDS = 0.25
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
-_SATURATE_STEPS = 500_000
-_BANDWIDTH_BYTES = 256 * 2**20  # beyond the last-level cache of most machines
 
 
 class Trial:
     """One case being measured. Each contender's time is its best: noise only ever adds."""
 
-    def __init__(self, case: Case) -> None:
-        self.case, self.contest = case, case.prepare()
-        self.errors = self.contest.check()
-        contenders = self.contest.contenders
-        self._repeats = dict.fromkeys(contenders, 1)
-        self._best = dict.fromkeys(contenders, math.inf)
-        self._flops_per_second = self._bytes_per_second = 0.0
-        self._far_memory = torch.ones(_BANDWIDTH_BYTES // 4)
+    def __init__(self, case: Case, timer: Timer = CPU) -> None:
+        self.case, self.timer = case, timer
+        self.contest = contest = case.prepare(timer.device, timer.backend)
+        self.errors = contest.check()
+        self._best = dict.fromkeys(contest.contenders, math.inf)
+        self._ceilings = None
+        if timer is CPU and contest.flops is not None:
+            self._ceilings = Ceilings(case.dtype, contest.flops, contest.bytes)
         self._rounds = 0
-        self._peaks = {}
-        for name, call in contenders.items():
-            first = _seconds(call)  # compiles, and starts thread pools
-            self._peaks[name] = peak_bytes(call)
-            if first < _LEAST_SAMPLE_SECONDS:
-                self._repeats[name] = math.ceil(_LEAST_SAMPLE_SECONDS / _seconds(call, 3))
+        self._peaks, self._samplers = {}, {}
+        for name, call in contest.contenders.items():
+            with forced_backend(name):
+                call()  # compiles, and starts thread pools
+                self._peaks[name] = timer.peak_bytes(call)
+                self._samplers[name] = timer.sampler(call, case.replayed)
 
     def run_round(self) -> None:
         """Measures the ceilings, draws new inputs, and times each contender once."""
-        if self.contest.flops is not None:
-            self._measure_ceilings()
+        if self._ceilings is not None:
+            self._ceilings.measure()
         self.contest.refresh()
         names = list(self.contest.contenders)
         for n in range(len(names)):
             name = names[(n + self._rounds) % len(names)]
-            call = self.contest.contenders[name]
-            if self._best[name] < _MOST_WARMED_SECONDS:
-                call()  # so that none starts with colder caches than another
-            self._best[name] = min(self._best[name], _seconds(call, self._repeats[name]))
+            with forced_backend(name):
+                if self._best[name] < _MOST_WARMED_SECONDS:
+                    self.contest.contenders[name]()  # so that none starts with colder caches
+                self._best[name] = min(self._best[name], self._samplers[name]())
         self._rounds += 1
 
     def rounds_within(self, seconds: float) -> int:
         """Runs one round, and says how many more to run."""
-        affordable = int(seconds / _seconds(self.run_round))
+        affordable = int(seconds / self.timer.seconds(self.run_round))
         return min(max(affordable, _LEAST_ROUNDS), _MOST_ROUNDS) - 1
 
     def run(self, seconds: float) -> list[dict[str, Any]]:
@@ -61,48 +55,33 @@ class Trial:
             self.run_round()
         return self.results()
 
-    def _measure_ceilings(self) -> None:
-        like = torch.empty(0, dtype=self.case.dtype)
-        # A buffer of the operands' own size is read from whichever cache they would fit in.
-        for memory in (self._far_memory, self._far_memory[: int(self.contest.bytes) // 4]):
-            rate = memory.nbytes / min(_seconds(memory.sum) for _ in range(2))
-            self._bytes_per_second = max(self._bytes_per_second, rate)
-        start = time.perf_counter()  # the sums have woken every thread
-        flops = extension.saturate(like, torch.get_num_threads(), _SATURATE_STEPS)
-        self._flops_per_second = max(self._flops_per_second, flops / (time.perf_counter() - start))
-
     def results(self) -> list[dict[str, Any]]:
         """One record for each contender, ours first."""
-        case, least_seconds = self.case, None
-        if self.contest.flops is not None:
-            least_seconds = max(
-                self.contest.flops / self._flops_per_second,
-                self.contest.bytes / self._bytes_per_second,
-            )
+        case, flops, own_seconds = self.case, self.contest.flops, self._best[OURS]
+        floors = case.floors if case.for_gpu or self.timer is CPU else {}
+        ours_alone = {
+            "ceiling_share": self._ceilings and self._ceilings.least_seconds() / own_seconds,
+            "tflops": flops and flops / own_seconds / 1e12,
+            "unavailable": dict(self.contest.unavailable),
+        }
         return [
             {
                 "case": case.name,
                 "family": case.family,
                 "shape": list(case.shape),
                 "keys": case.key_count,
+                "fixed_tokens": case.fixed_tokens,
                 "dtype": str(case.dtype).removeprefix("torch."),
+                "device": str(self.timer.device),
                 "contender": name,
+                "clock": "replay" if case.replayed else "wall",
                 "seconds": seconds,
-                "speedup": seconds / self._best[OURS],
-                "floor": case.floors.get(name),
+                "speedup": seconds / own_seconds,
+                "floor": floors.get(name),
                 "peak_bytes": self._peaks[name],
                 "error": self.errors.get(name),
-                "ceiling_share": least_seconds / seconds
-                if least_seconds and name == OURS
-                else None,
+                **(ours_alone if name == OURS else dict.fromkeys(ours_alone)),
                 "rounds": self._rounds,
             }
             for name, seconds in self._best.items()
         ]
-
-
-def _seconds(call: Callable[[], object], repeats: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import fasterattn
-from fasterattn.cli import bench, check, compare, info
+from fasterattn.cli import bench, check, compare, info, tune
 from fasterattn.cli.errors import CommandError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fasterattn", description=fasterattn.__doc__)
     parser.add_argument("--version", action="version", version=fasterattn.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (info, check, bench, compare):
+    for module in (info, check, bench, compare, tune):
         summary = (module.__doc__ or "").partition("\n")[0]
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary, description=summary)

@@ -1,15 +1,16 @@
 """Runs one task on each attention, and measures time, error and quality."""
 
 import copy
+import functools
 import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fasterattn._bench.timers import timer_for
 from fasterattn._convert import convert
 from fasterattn.cli._text_models import IGNORED, Task
 from fasterattn.cli.errors import CommandError
@@ -54,10 +55,12 @@ def compare(task: Task, top_ks: list[int], repeats: int, progress: Callable[[str
         results.append(Result(name, top_k, math.inf, error, agreement, perplexity))
     del output, found
 
+    timer = timer_for(task.model.device)
     # Taking turns spreads any slow spell of the machine over all the variants.
     for turn, index in itertools.product(range(repeats), range(len(variants))):
         progress(f"timing, round {turn + 1} of {repeats}")
-        seconds = min(results[index].seconds, _time(variants[index][2], task.inputs))
+        forward = functools.partial(variants[index][2], **task.inputs)
+        seconds = min(results[index].seconds, timer.seconds(forward))
         results[index] = results[index]._replace(seconds=seconds)
     return Report(
         task.name, task.kind, str(task.model.device), task.tokens, task.text_tokens,
@@ -93,12 +96,3 @@ def _perplexity(logits: Tensor, targets: Tensor | None) -> float | None:
         return None
     loss = torch.nn.functional.cross_entropy(logits[0], targets[0], ignore_index=IGNORED)
     return float(loss.exp())
-
-
-def _time(model: Any, inputs: dict[str, Any]) -> float:
-    wait = torch.cuda.synchronize if model.device.type == "cuda" else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    model(**inputs)
-    wait()
-    return time.perf_counter() - start

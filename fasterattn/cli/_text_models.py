@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
+from fasterattn._messages import first_line
 from fasterattn.cli.errors import CommandError
 
 IGNORED = -100  # a target that is not scored
@@ -28,9 +29,9 @@ class Task(NamedTuple):
     predicted: str | None = None  # the targets, in words
 
 
-def load(name: str, text: str, max_tokens: int) -> Task:
+def load(name: str, text: str, max_tokens: int, device: torch.device) -> Task:
     with _quiet():
-        model, tokenizer = _model_and_tokenizer(name)
+        model, tokenizer = _model_and_tokenizer(name, device)
         limit = min(max_tokens, _longest_input(model, tokenizer))
         text_tokens = len(tokenizer(text)["input_ids"])
         encoded = tokenizer(
@@ -86,7 +87,7 @@ def _answering(task: Task, ids: Tensor) -> Task:
     )
 
 
-def _model_and_tokenizer(name: str) -> tuple[Any, Any]:
+def _model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError:
@@ -97,7 +98,7 @@ def _model_and_tokenizer(name: str) -> tuple[Any, Any]:
             "have it, needs a login for it or cannot be reached"
         ) from None
     except ValueError as error:
-        raise CommandError(f"cannot load {name}: {_first_line(error)}") from None
+        raise CommandError(f"cannot load {name}: {first_line(error)}") from None
     # The class that was saved has the checkpoint's own head, so no weight is left random.
     saved = (config.architectures or [""])[0]
     model_class: Any = getattr(transformers, saved, transformers.AutoModel)
@@ -109,10 +110,10 @@ def _model_and_tokenizer(name: str) -> tuple[Any, Any]:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = model_class.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError, ImportError) as error:
-        raise CommandError(f"cannot load {name}: {_first_line(error)}") from None
+        raise CommandError(f"cannot load {name}: {first_line(error)}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise CommandError(f"{name} has no tokenizer files")
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer
+    return model.to(device).eval(), tokenizer
 
 
 def _longest_input(model: Any, tokenizer: Any) -> int:
@@ -128,10 +129,6 @@ def _longest_input(model: Any, tokenizer: Any) -> int:
 
 def _is_one_of(model: Any, class_names: dict[str, str]) -> bool:
     return type(model).__name__ in class_names.values()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 @contextlib.contextmanager

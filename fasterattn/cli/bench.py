@@ -1,21 +1,28 @@
-"""Time the CPU kernels against torch SDPA, the unfused textbook code and other peers."""
+"""Time the CPU or GPU kernels against torch SDPA, the unfused textbook code and other peers."""
 
 import argparse
 import math
 import sys
+import traceback
 from pathlib import Path
 
+import torch
 from rich.console import Console
 
 from fasterattn._bench import report
 from fasterattn._bench.case import Case, WrongResult
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
+from fasterattn._bench.timers import Timer, timer_for
 from fasterattn._environment import environment
+from fasterattn._messages import first_line
+from fasterattn.cli._arguments import use_device
 from fasterattn.cli._progress import with_progress
 from fasterattn.cli.errors import CommandError
 
 _QUICK_SECONDS, _SECONDS = 0.5, 4.0
+_CPU_TITLE = "{processor}, {instruction set}, {threads} threads, torch {torch}"
+_GPU_TITLE = "{gpu}, torch {torch}, Triton {triton}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     suites.add_argument(
         "--suite", action="append", choices=[name for name in SUITES if name != "quick"],
-        help="may be repeated; models downloads some (default: core)",
+        help="may be repeated; models downloads some (default: core, or gpu-core on a GPU)",
     )  # fmt: skip
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
     parser.add_argument("--only", metavar="TEXT", help="only the cases whose name contains this")
     parser.add_argument(
-        "--seconds", type=float, help=f"time to spend on each case (default: {_SECONDS})"
-    )
+        "--seconds", type=float,
+        help=f"time to spend on each case (default: {_SECONDS}, or {_QUICK_SECONDS} on a GPU)",
+    )  # fmt: skip
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE",
         help="print JSON in place of the table, or also write it to a new FILE",
@@ -38,37 +47,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = _chosen_cases(arguments)
-    default_seconds = _QUICK_SECONDS if arguments.quick else _SECONDS
+    timer = timer_for(use_device(arguments.device))
+    on_gpu = timer.backend == "triton"
+    cases = _chosen_cases(arguments, on_gpu)
+    default_seconds = _QUICK_SECONDS if arguments.quick or on_gpu else _SECONDS
     seconds = default_seconds if arguments.seconds is None else arguments.seconds
     if not 0 <= seconds < math.inf:
         raise CommandError(f"--seconds must be 0 or more, got {seconds}")
     path = None if arguments.json in (None, "-") else _claim(Path(arguments.json))
 
-    results, failures = [], 0
+    results: list[report.Result] = []
+    failures = 0
     try:
         for case in with_progress(cases, lambda case: case.name):
-            try:
-                results += Trial(case).run(seconds)
-            except (WrongResult, ImportError, OSError) as error:
-                # A wrong result, a missing package or a failed download: keep the other cases.
-                reason = str(error).partition("\n")[0]
-                print(f"{case.name} was not timed: {reason}", file=sys.stderr)
-                failures += 1
+            found = _measure(case, timer, seconds)
+            failures += found is None
+            results += found or []
+            if path is not None:
+                path.write_text(report.to_json(results))  # now, in case the run is killed
     finally:
         if path is not None:
             path.write_text(report.to_json(results))
-    if arguments.json == "-":
-        print(report.to_json(results), end="")
-    else:
-        title = "{processor}, {instruction set}, {threads} threads, torch {torch}"
-        Console(highlight=False).print(title.format_map(environment()), report.to_table(results))
+        if arguments.json == "-":
+            print(report.to_json(results), end="")
+        else:
+            title = (_GPU_TITLE if on_gpu else _CPU_TITLE).format_map(environment())
+            Console(highlight=False).print(title, report.to_table(results))
     return 1 if failures else 0
 
 
-def _chosen_cases(arguments: argparse.Namespace) -> list[Case]:
-    suites = ["quick"] if arguments.quick else dict.fromkeys(arguments.suite or ["core"])
-    cases = [case for suite in suites for case in SUITES[suite]]
+def _measure(case: Case, timer: Timer, seconds: float) -> list[report.Result] | None:
+    """None, and the reason on standard error, if the case fails. The other cases go on."""
+    if timer.backend == "triton" and case.dtype is torch.float64:
+        print(f"{case.name} is left out: Triton has no float64 kernel", file=sys.stderr)
+        return []
+    try:
+        return Trial(case, timer).run(seconds)
+    except Exception as error:
+        # A wrong result, a missing package, a failed download and a full GPU explain themselves.
+        if not isinstance(error, WrongResult | ImportError | OSError | torch.OutOfMemoryError):
+            traceback.print_exc()
+        print(f"{case.name} was not timed: {first_line(error)}", file=sys.stderr)
+        return None
+
+
+def _chosen_cases(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
+    default = "quick" if arguments.quick else "gpu-core" if on_gpu else "core"
+    suites = arguments.suite or [default]
+    for suite in suites:
+        if not on_gpu and any(case.for_gpu for case in SUITES[suite]):
+            raise CommandError(f"--suite {suite} is sized for a GPU; add --device cuda")
+    cases = list({case.name: case for suite in suites for case in SUITES[suite]}.values())
     chosen = [case for case in cases if (arguments.only or "").lower() in case.name]
     if not chosen:
         names = ", ".join(case.name for case in cases)

@@ -6,6 +6,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from fasterattn import _extras
+from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._text_file import read_text
 from fasterattn.cli.errors import CommandError
 
@@ -32,17 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also try these k, as in 16,64",
     )
     parser.add_argument(
-        "--max-tokens", type=_count, default=1024, metavar="N",
+        "--max-tokens", type=positive_count, default=1024, metavar="N",
         help="cut the text at N tokens, or where the model must (default: %(default)s)",
     )  # fmt: skip
     parser.add_argument(
-        "--repeats", type=_count, default=3, metavar="N",
+        "--repeats", type=positive_count, default=3, metavar="N",
         help="time each variant N times and report the best (default: %(default)s)",
     )  # fmt: skip
+    parser.add_argument(
+        "--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU, or else cpu)"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    device = use_device(arguments.device)
     if arguments.text is None:
         text = (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8").strip()
     else:
@@ -56,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     from fasterattn.cli import _comparison, _text_models
 
     with Console(stderr=True).status("loading the model") as status:
-        task = _text_models.load(arguments.model, text, arguments.max_tokens)
+        task = _text_models.load(arguments.model, text, arguments.max_tokens, device)
         report = _comparison.compare(task, arguments.top_k, arguments.repeats, status.update)
     if arguments.json:
         content = report._asdict() | {"results": [row._asdict() for row in report.results]}
@@ -99,11 +104,5 @@ def _print_table(report: "Report") -> None:
     )
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
-    return int(text)
-
-
 def _counts(text: str) -> list[int]:
-    return list(dict.fromkeys(_count(part) for part in text.split(",")))
+    return list(dict.fromkeys(positive_count(part) for part in text.split(",")))

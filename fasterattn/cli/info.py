@@ -1,4 +1,4 @@
-"""Show versions, backends, the instruction set and the thread count."""
+"""Show versions, backends, the instruction set, the thread count and the GPU's tiles."""
 
 import argparse
 import json

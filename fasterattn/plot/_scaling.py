@@ -23,23 +23,27 @@ _Record = Mapping[str, Any]
 class _Setting(NamedTuple):
     """All that must be equal for two measurements to lie on one line."""
 
-    batch: int
+    batch: int | str  # a formula, if the batch shrinks as the length grows
     heads: int
     queries: int | None  # None: as many as there are keys
     features: int
     dtype: str
     threads: int | None
+    device: str
 
     def __str__(self) -> str:
         shape = f"[{self.batch}, {self.heads}, {self.queries or 'S'}, {self.features}]"
-        return f"{shape} {self.dtype}" + (f", {self.threads} threads" if self.threads else "")
+        threads = f", {self.threads} threads" if self.threads else ""
+        return f"{shape} {self.dtype}{threads}" + (
+            "" if self.device == "cpu" else f", {self.device}"
+        )
 
 
 def scaling(results: str | os.PathLike[str] | Mapping[str, Any]) -> Figure:
     """Draws time, and peak memory if it was measured, against the number of keys.
 
     Each family of cases gets a row, and each contender a colour. Only measurements that differ in
-    nothing but their length are joined by a line.
+    nothing but their length are joined by a line; in the GPU suites, the batch shrinks to match.
 
     Args:
         results: What `fasterattn bench --json` wrote: the file's path, or its loaded content.
@@ -90,14 +94,27 @@ def _load(results: Any) -> list[_Record]:
             f"{name} has format_version {results.get('format_version')!r}, expected "
             f"{_FORMAT_VERSION}"
         )
-    for index, record in enumerate(results["results"]):
+    records = results["results"]
+    if "rehearsal" in results:
+        records = [_from_gpu_script(record) for record in records]
+    for index, record in enumerate(records):
         missing = [f for f in _REQUIRED if not isinstance(record, Mapping) or f not in record]
         if missing:
             raise ValueError(f"result {index} of {name} lacks {', '.join(missing)}")
-    timed = [record for record in results["results"] if record["seconds"] is not None]
+    timed = [record for record in records if record["seconds"] is not None]
     if not timed:
         raise ValueError(f"{name} holds no measurements")
     return timed
+
+
+def _from_gpu_script(record: Any) -> Any:
+    """The GPU script of 0.1.0 left out what all its cases shared, and named the pass apart."""
+    if not isinstance(record, Mapping) or not {"family", "pass", "shape"} <= record.keys():
+        return record
+    batch, _, queries, _ = record["shape"]
+    tokens = batch * queries if queries == record.get("keys") else None
+    shared = {"dtype": "bfloat16", "device": "cuda", "fixed_tokens": tokens}
+    return {**record, **shared, "family": f"{record['family']} {record['pass']}"}
 
 
 def _lines(records: list[_Record]) -> dict[tuple[str, _Setting], list[_Record]]:
@@ -105,7 +122,10 @@ def _lines(records: list[_Record]) -> dict[tuple[str, _Setting], list[_Record]]:
     for record in records:
         batch, heads, queries, features = record["shape"]
         queries = None if queries == record["keys"] else queries
-        setting = _Setting(batch, heads, queries, features, record["dtype"], record.get("threads"))
+        if tokens := record.get("fixed_tokens"):
+            batch = f"{tokens}/S"
+        machine = record.get("threads"), record.get("device", "cpu")
+        setting = _Setting(batch, heads, queries, features, record["dtype"], *machine)
         lines[record["contender"], setting].append(record)
     return lines
 

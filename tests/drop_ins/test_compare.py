@@ -57,6 +57,14 @@ def test_each_kind_of_model(model_type, kind, tmp_path, capsys, kernel_calls):
     assert abs(math.log(dense["perplexity"] / own["perplexity"])) < narrow["error"] / 100
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_the_model_runs_on_the_chosen_device(device, tmp_path, capsys):
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    found = report(capsys, saved(tmp_path, tiny_models.build("gpt2", "eager")), "--device", device)
+    assert (found["device"], found["results"][1]["agreement"]) == (device, 1)
+
+
 def test_perplexity_is_the_models_own_loss(tmp_path, capsys):
     model = tiny_models.build("gpt2", "eager")
     path = text_file(tmp_path, " ".join(WORDS).encode())

@@ -120,6 +120,30 @@ def test_scaling_joins_only_what_differs_in_length(tmp_path):
     assert other_family.get_title() == "top-k"
 
 
+def test_scaling_joins_batches_that_shrink_to_keep_their_tokens():
+    records = [
+        record(n, shape=[4096 // n, 8, n, 64], fixed_tokens=4096, device=device)
+        for device in ("cuda:0", "cuda:1")
+        for n in (1024, 2048)
+    ]
+    [time] = drawn(plot.scaling({"format_version": 1, "results": records}))
+    assert [list(line.get_xdata()) for line in time.lines] == [[1024, 2048]] * 2
+    assert "[4096/S, 8, S, 64]" in time.lines[0].get_label()
+
+
+def test_scaling_opens_the_first_gpu_scripts_files():
+    records = [
+        {"family": "causal", "shape": [4096 // n, 8, n, 64], "keys": n, "pass": name}
+        | {"contender": contender, "seconds": seconds, "peak_bytes": None}
+        for n in (1024, 2048)
+        for name in ("forward", "backward")
+        for contender, seconds in (("fasterattn", n / 1e6), ("sdpa-cudnn", None))
+    ]
+    panels = drawn(plot.scaling({"format_version": 1, "rehearsal": False, "results": records}))
+    assert [axes.get_title() for axes in panels] == ["causal forward", "causal backward"]
+    assert [list(line.get_xdata()) for line in panels[1].lines] == [[1024, 2048]]
+
+
 @pytest.mark.parametrize(
     "results, message",
     [

@@ -1,52 +1,151 @@
-"""`benchmarks/run_gpu.sh` at tiny sizes, so that its first run on a GPU is not spent on typos."""
+"""The GPU benchmarks at tiny sizes, so that their first run on a GPU is not spent on typos."""
 
+import argparse
+import dataclasses
+import functools
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import torch
+from gpu.rehearsal import pretend_gpu, tiny
+
+import fasterattn
+from fasterattn import backends
+from fasterattn._bench import report
+from fasterattn._bench.registry import SUITES
+from fasterattn.cli import bench, main
 
 ROOT = Path(__file__).parents[2]
+GPU_SUITES = {suite for suite in SUITES if suite.startswith("gpu-")} - {"gpu-core"}
 
 
-def rehearse(directory, *sections):
-    return subprocess.run(
-        [ROOT / "benchmarks/run_gpu.sh", directory, *sections],
-        env=os.environ | {"REHEARSE": "1", "PYTHON": sys.executable},
-        capture_output=True,
-        text=True,
+@pytest.fixture
+def run_tiny(monkeypatch, tmp_path, capsys):
+    """A function that benchmarks some cases, and gives the exit status, records and messages."""
+    pretend_gpu(monkeypatch, tmp_path)
+    # Peers are traced, but do not wait for a C++ compiler.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+
+    def run(cases):
+        monkeypatch.setitem(SUITES, "gpu-core", [tiny(case) for case in cases])
+        status = main(["bench", "--device=cuda", "--seconds=0", "--json"])
+        printed = capsys.readouterr()
+        return status, json.loads(printed.out)["results"], printed.err
+
+    return run
+
+
+def first(family):
+    return next(
+        case for suite in sorted(GPU_SUITES) for case in SUITES[suite] if case.family == family
     )
+
+
+@pytest.mark.parametrize("suite", sorted(GPU_SUITES))
+def test_every_family_is_checked_and_timed(suite, run_tiny):
+    families = {case.family: case for case in SUITES[suite]}
+    # Forward and backward together also check the forward pass alone.
+    cases = [case for family, case in families.items() if f"{family}+backward" not in families]
+    status, results, messages = run_tiny(cases)
+    assert status == 0, messages
+    for case, (ours, *others) in zip(cases, report.by_case(results), strict=True):
+        assert ours["contender"] == "fasterattn" and ours["tflops"] > 0
+        assert ours["peak_bytes"] == 2 * 2**20
+        assert {peer["contender"] for peer in others} | ours["unavailable"].keys() == {*case.peers}
+        # On a CPU, SDPA has only its flash backend, and FlexAttention has no backward pass.
+        assert ours["unavailable"].keys() <= {
+            "sdpa-cudnn",
+            "sdpa-efficient",
+            *["flex"] * case.backward,
+        }
+        for result in (ours, *others):
+            assert result["floor"] == case.floors.get(result["contender"])
+            # Of top-k's peers, one is dense, and the others rank scores rounded to bfloat16.
+            if result is ours or not case.family.startswith("top"):
+                assert result["error"] < 100 * torch.finfo(case.dtype).eps
+
+
+def test_decoding_is_timed_on_both_clocks_and_plots(run_tiny):
+    _, results, _ = run_tiny([first("decode, wall clock"), first("decode, graph replay")])
+    wall, replay = (group[0] for group in report.by_case(results))
+    assert (wall["clock"], replay["clock"], replay["seconds"]) == ("wall", "replay", 0.25e-3)
+    figure = fasterattn.plot.scaling({"format_version": 1, "results": results})
+    assert figure.axes[2].lines[0].get_xydata().tolist() == [[40, 0.25]]
+    table = report.to_table([result | {"device": "cuda:0"} for result in results])
+    assert table.columns[-1].header == "TFLOP/s"
 
 
 @pytest.mark.parametrize(
-    ("sections", "peers"),
-    [
-        (["dense", "masks", "decode"], {"sdpa-flash"}),
-        (["top_k", "compiled"], {"textbook", "textbook-compiled", "flex"}),
-    ],
-    ids=["sdpa", "top-k"],
+    "family", ["dense forward+backward", "dense training forward", "packed batch forward+backward"]
 )
-def test_benchmarks(tmp_path, sections, peers):
-    process = rehearse(tmp_path, *sections)
-    assert process.returncode == 0, process.stdout + process.stderr
-    timed = set()
-    for section in sections:
-        report = json.loads((tmp_path / f"{section}.json").read_text())
-        assert report["format_version"] == 1
-        assert report["rehearsal"]
-        timed |= {result["contender"] for result in report["results"] if result["seconds"]}
-    assert timed >= {"fasterattn", *peers}
+def test_a_wrong_gradient_is_not_timed(family, run_tiny, monkeypatch):
+    triton = backends.kernels("triton")
+    backward = triton.backward
+
+    def wrong(*arguments):
+        gradients = backward(*arguments)
+        return gradients._replace(key=1.2 * gradients.key)
+
+    monkeypatch.setattr(triton, "backward", wrong)
+    status, results, messages = run_tiny([first(family)])
+    assert (status, results) == (1, [])
+    assert "was not timed: key gradient" in messages
 
 
-def test_tuning_and_going_on_past_a_failure(tmp_path):
-    process = rehearse(tmp_path, "no-such-section", "check", "tune")
-    assert process.returncode == 1
-    summary = [line.split()[:2] for line in process.stdout.splitlines()[-3:]]
-    assert summary == [["no-such-section", "FAILED"], ["check", "ok"], ["tune", "ok"]]
-    tuned, shipped = (
-        json.loads((path / "tiles.json").read_text()) for path in (tmp_path, ROOT / "kernels")
+def test_a_cpu_case_runs_on_triton_without_its_floors(run_tiny, kernel_calls):
+    case = next(case for case in SUITES["core"] if case.family == "tiny call")
+    wide = dataclasses.replace(case, family="wide", dtype=torch.float64)
+    status, results, messages = run_tiny([case, wide])
+    assert (status, kernel_calls) == (0, [])
+    assert [(result["floor"], result["ceiling_share"]) for result in results] == [(None, None)] * 3
+    assert "Triton has no float64 kernel" in messages
+
+
+def run_script(folder, *sections, python_does=":", **environment):
+    """The process, and each command that it gave to a stand-in for Python."""
+    python, log = folder / "python", folder / "commands"
+    python.write_text(f'#!/bin/sh\necho "$*" >> {log}\n{python_does}\n')
+    python.chmod(0o755)
+    log.touch()
+    process = subprocess.run(
+        [ROOT / "benchmarks/run_gpu.sh", folder / "out", *sections],
+        env=os.environ | {"PYTHON": str(python), **environment},
+        capture_output=True,
+        text=True,
     )
-    assert tuned.keys() == shipped.keys()
-    assert tuned["gfx942"] == shipped["gfx942"]
+    return process, [line.split() for line in log.read_text().splitlines()]
+
+
+def outcomes(process):
+    return [line.split()[:2] for line in process.stdout.partition("== summary\n")[2].splitlines()]
+
+
+def test_the_script_runs_every_gpu_suite(tmp_path):
+    process, (build, check, *benchmarks, tests) = run_script(tmp_path)
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert build[0] == "setup.py"
+    for command in (check, tests):
+        paths = [ROOT / word for word in command if word.startswith("tests/")]
+        assert paths and all(path.exists() for path in paths)
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    parsed = [parser.parse_args(command[3:]) for command in benchmarks]
+    assert {(*each.suite, each.device) for each in parsed} == {(s, "cuda") for s in GPU_SUITES}
+
+
+def test_the_script_goes_on_past_a_failure_and_an_overrun(tmp_path):
+    process, _ = run_script(
+        tmp_path, "dense", "decode", "tune", TOTAL_SECONDS="40",
+        python_does='case "$*" in *gpu-dense*) exit 1 ;; *gpu-decode*) exec sleep 60 ;; esac',
+    )  # fmt: skip
+    assert process.returncode == 1
+    assert outcomes(process) == [["dense", "FAILED"], ["decode", "OUT-OF-TIME"], ["tune", "ok"]]
+
+
+def test_the_script_refuses_an_unknown_section_before_it_starts(tmp_path):
+    process, commands = run_script(tmp_path, "build", "nonesuch")
+    assert (process.returncode, commands) == (2, [])
+    assert "no section is called 'nonesuch'" in process.stderr
