@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fasterattn import backends
 from fasterattn._bench import runner
 from fasterattn._bench.timers import GpuTimer
 from fasterattn.cli import bench, tune
@@ -22,6 +23,18 @@ def tiny(case):
         return dataclasses.replace(case, shape=(2, 1, 32, case.shape[3]))
     heads = 1 if case.key_heads is None else 2
     return dataclasses.replace(case, shape=(1, heads, 24, case.shape[3]), key_heads=1)
+
+
+def spoil_gradient(monkeypatch, name):
+    """Makes the Triton backend's gradient of that operand a fifth too large."""
+    kernels = backends.kernels("triton")
+    backward = kernels.backward
+
+    def wrong(*arguments):
+        gradients = backward(*arguments)
+        return gradients._replace(**{name: 1.2 * getattr(gradients, name)})
+
+    monkeypatch.setattr(kernels, "backward", wrong)
 
 
 def pretend_gpu(monkeypatch, cache_folder):

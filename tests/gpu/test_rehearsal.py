@@ -10,10 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu.rehearsal import pretend_gpu, tiny
+from gpu.rehearsal import pretend_gpu, spoil_gradient, tiny
 
 import fasterattn
-from fasterattn import backends
 from fasterattn._bench import report
 from fasterattn._bench.registry import SUITES
 from fasterattn.cli import bench, main
@@ -82,14 +81,7 @@ def test_decoding_is_timed_on_both_clocks_and_plots(run_tiny):
     "family", ["dense forward+backward", "dense training forward", "packed batch forward+backward"]
 )
 def test_a_wrong_gradient_is_not_timed(family, run_tiny, monkeypatch):
-    triton = backends.kernels("triton")
-    backward = triton.backward
-
-    def wrong(*arguments):
-        gradients = backward(*arguments)
-        return gradients._replace(key=1.2 * gradients.key)
-
-    monkeypatch.setattr(triton, "backward", wrong)
+    spoil_gradient(monkeypatch, "key")
     status, results, messages = run_tiny([first(family)])
     assert (status, results) == (1, [])
     assert "was not timed: key gradient" in messages

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gpu.rehearsal import CARD, pretend_gpu, tiny
+from gpu.rehearsal import CARD, pretend_gpu, spoil_gradient, tiny
 
 pytest.importorskip("triton")
 
@@ -100,14 +100,7 @@ def test_the_fastest_right_tiles_are_stored_and_used_later(monkeypatch, capsys):
 
 
 def test_tiles_with_a_wrong_gradient_are_not_stored(monkeypatch, capsys):
-    kernels = backends.kernels("triton")
-    backward = kernels.backward
-
-    def wrong(*arguments):
-        gradients = backward(*arguments)
-        return gradients._replace(value=1.2 * gradients.value)
-
-    monkeypatch.setattr(kernels, "backward", wrong)
+    spoil_gradient(monkeypatch, "value")
     assert main([*TUNE, "forward", "--tries", "2"]) == 1
     assert "was not tuned: value gradient" in capsys.readouterr().err
     assert not tuning.stored_path().exists() and not tuning.tuned_entries()
