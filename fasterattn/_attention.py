@@ -12,7 +12,7 @@ from fasterattn._normalise import describe, with_sequences
 from fasterattn._problem import Problem
 from fasterattn._row_selection import select_rows
 from fasterattn._sparse_mask import SparseMask
-from fasterattn.backends import cpu, reference
+from fasterattn.backends import cpu, reference, sdpa
 
 Window = tuple[int | None, int | None]
 
@@ -82,8 +82,8 @@ def attention(  # type: ignore[misc]
         query, key, value, mask, bias, causal, window, query_offset,
         top_k, scale, softcap, alibi_slopes, sinks, dropout_p,
     )  # fmt: skip
-    name = backends.choose(backend, problem)
     with_lse = return_lse is not False and checks.flag("return_lse", return_lse)
+    name = backends.choose(backend, problem, "the lse" if with_lse else None)
     if problem.query is query and query.dim() == 4:
         output, lse = _attend(name, problem, with_lse)
     else:
@@ -144,7 +144,8 @@ def varlen_attention(
     )  # fmt: skip
     problem = with_sequences(problem, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     with_lse = checks.flag("return_lse", return_lse)
-    output, lse = _attend(backends.choose(backend, problem), problem, with_lse)
+    name = backends.choose(backend, problem, "the lse" if with_lse else None)
+    output, lse = _attend(name, problem, with_lse)
     output = output.squeeze(0).transpose(0, 1)
     return output if lse is None else (output, lse.squeeze(0).transpose(0, 1))
 
@@ -176,7 +177,7 @@ def attention_weights(
     )  # fmt: skip
     if rows is not None:
         problem = select_rows(problem, rows)
-    name = backends.choose(backend, problem)
+    name = backends.choose(backend, problem, "the weights")
 
     def run(part: Problem) -> list[Tensor]:
         return [reference.weights(part) if name == "reference" else _autograd.weights(name, part)]
@@ -185,6 +186,8 @@ def attention_weights(
 
 
 def _attend(backend: str, problem: Problem, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+    if backend == "sdpa":
+        return sdpa.attention(problem), None
     if backend != "reference":
         return _autograd.attention(backend, problem, with_lse)
     output, lse = reference.attention(problem)

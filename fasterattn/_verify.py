@@ -6,14 +6,13 @@ PyTorch in the same dtype, plus 4 epsilons at the result's scale.
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fasterattn._attention import attention, varlen_attention
-from fasterattn._dropout import dropout_factors
 from fasterattn._normalise import describe, with_sequences
 from fasterattn._problem import Problem, score_dtype
 from fasterattn._row_selection import select_rows
@@ -62,19 +61,21 @@ def compare(
     through_lse: bool = True,
     exact_scores: bool = False,
     output_grad: Tensor | None = None,
+    return_lse: bool = True,
     **options: Any,
 ) -> list[Deviation]:
     """How far `attention` at rank 4 is from the definition, in its results and their gradients.
 
     With `top_k`, rows whose k-th and next scores are within rounding are left out, unless the
     caller says that the inputs give `exact_scores`. `cu_seqlens=(q, k)` tests a packed batch.
+    A call with no `return_lse` takes other routes: one with `gradients`, and one without.
     """
     given = {"query": query, "key": key, "value": value, **options}
     for name in _DIFFERENTIABLE:
         if given.get(name) is not None:
             given[name] = given[name].detach().requires_grad_(gradients)
     wide = _cast(given, torch.float64)
-    ours = _seeded(lambda: _run(backend, given))
+    ours = _seeded(lambda: _run(backend, given, return_lse))
     problem, wide_problem = _seeded(lambda: _describe(given)), _seeded(lambda: _describe(wide))
     scores = reference.scores(wide_problem).detach()
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
@@ -85,30 +86,36 @@ def compare(
         output_grad = torch.randn(ours[0].shape, generator=generator).to(ours[0])
     if not judged.all():
         output_grad = output_grad * judged[..., None]
-    lse_grad = torch.randn(judged.shape, generator=generator).to(ours[1]) * judged * through_lse
+    lse_grad = torch.randn(judged.shape, generator=generator).to(
+        query.device, score_dtype(problem.query.dtype)
+    )
+    result_grads = {"output": output_grad}
+    if return_lse:
+        result_grads["lse"] = lse_grad * judged * through_lse
 
     def results(
-        pair: tuple[Tensor, Tensor], inputs: dict[str, Any], gain: int = 1
+        returned: Sequence[Tensor], inputs: dict[str, Any], gain: int = 1
     ) -> dict[str, Tensor]:
-        found = {"output": pair[0][judged], "lse": pair[1][judged]}
+        wanted = dict(zip(result_grads, returned, strict=False))
+        found = {name: result[judged] for name, result in wanted.items()}
         if gradients:
             names = [name for name in _DIFFERENTIABLE if inputs.get(name) is not None]
-            seeds = output_grad.to(pair[0].dtype), lse_grad.to(pair[1].dtype)
-            seeds = seeds if gain == 1 else (gain * seeds[0], gain * seeds[1])
-            grads = torch.autograd.grad(pair, [inputs[name] for name in names], seeds)
+            seeds = [result_grads[name].to(result.dtype) for name, result in wanted.items()]
+            seeds = seeds if gain == 1 else [gain * seed for seed in seeds]
+            grads = torch.autograd.grad([*wanted.values()], [inputs[name] for name in names], seeds)
             found |= {
                 f"{name} gradient": grad / gain for name, grad in zip(names, grads, strict=True)
             }
         return found
 
     mine = results(ours, given)
-    plain = results(_unfused(problem, kept), given)
+    plain = results(_plain(problem, kept), given)
     exact = results(reference.attention(wide_problem), wide)
     if query.dtype is torch.float64:
         narrow = _cast(given, torch.float32)
-        rough = results(_unfused(_seeded(lambda: _describe(narrow)), kept), narrow)
+        rough = results(_plain(_seeded(lambda: _describe(narrow)), kept), narrow)
         # `rough` misses a weight that is 1 in float32 only. Tripled seeds round its row afresh.
-        again = results(_unfused(_seeded(lambda: _describe(given)), kept), given, gain=3)
+        again = results(_plain(_seeded(lambda: _describe(given)), kept), given, gain=3)
         plain = {name: _plain_float64(x, rough[name], again[name]) for name, x in exact.items()}
     return [
         deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
@@ -125,10 +132,10 @@ def check_rows(
     scores = reference.scores(wide_problem)
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
     judged = _judged_rows(wide_problem, scores, problem.query.dtype, exact_scores)
-    plain, exact = _unfused(problem, kept)[0][judged], reference.attention(wide_problem)[0][judged]
+    plain, exact = _plain(problem, kept)[0][judged], reference.attention(wide_problem)[0][judged]
     if problem.query.dtype is torch.float64:
         narrow = select_rows(_describe(_cast(given, torch.float32)), rows)
-        plain = _plain_float64(exact, _unfused(narrow, kept)[0][judged], plain)
+        plain = _plain_float64(exact, _plain(narrow, kept)[0][judged], plain)
     return [deviation(name, x[:, :, rows][judged], plain, exact) for name, x in outputs.items()]
 
 
@@ -154,15 +161,15 @@ def _seeded(run: Callable[[], Any]) -> Any:
         return run()
 
 
-def _run(backend: str | None, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _run(backend: str | None, given: dict[str, Any], return_lse: bool) -> Sequence[Tensor]:
+    """The output, and the lse if it is asked for."""
+    options = given | {"return_lse": return_lse, "backend": backend}
     if "cu_seqlens" not in given:
-        return attention(**given, return_lse=True, backend=backend)
-    options = dict(given)
+        returned = attention(**options)
+        return returned if return_lse else [returned]
     packed = [options.pop(name)[0].transpose(0, 1) for name in ("query", "key", "value")]
-    output, lse = varlen_attention(
-        *packed, *options.pop("cu_seqlens"), **options, return_lse=True, backend=backend
-    )
-    return output.transpose(0, 1)[None], lse.transpose(0, 1)[None]
+    returned = varlen_attention(*packed, *options.pop("cu_seqlens"), **options)
+    return [x.transpose(0, 1)[None] for x in (returned if return_lse else [returned])]
 
 
 def _describe(given: dict[str, Any]) -> Problem:
@@ -180,23 +187,9 @@ def _describe(given: dict[str, Any]) -> Problem:
     return with_sequences(problem, query_starts, key_starts, None, None)
 
 
-def _unfused(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """Textbook attention in the inputs' own dtype, over the keys that the oracle kept."""
-    dtype = problem.query.dtype
-    key, value = (reference.per_query_head(x, problem).to(dtype) for x in problem[1:3])
-    scores = problem.score_scale * (problem.query @ key.mT)
-    if problem.softcap is not None:
-        scores = problem.softcap * torch.tanh(scores / problem.softcap)
-    if problem.bias is not None:
-        scores = scores + problem.bias.to(dtype)
-    if problem.alibi_slopes is not None:
-        distance = reference.distances(problem)[0].abs()
-        scores = scores - (problem.alibi_slopes[:, None, None] * distance).to(dtype)
-    sinks = None if problem.sinks is None else problem.sinks.to(dtype)
-    weights, lse = reference.softmax(scores.masked_fill(~kept, -math.inf), sinks)
-    if problem.seed is not None:
-        weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
-    return weights @ value, lse
+def _plain(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """The reference in the inputs' own dtype, over the keys that the oracle kept."""
+    return reference.attention(problem._replace(mask=kept, top_k=None), problem.query.dtype)
 
 
 def _judged_rows(problem: Problem, scores: Tensor, dtype: torch.dtype, exact: bool) -> Tensor:

@@ -85,7 +85,8 @@ def _note(
             alibi_slopes=None, sinks=None, **without_dropout,
         )  # fmt: skip
         dropout_p = checks.probability("dropout_p", options["dropout_p"])
-        backends.choose(backend, problem)
+        if backend is not None:  # the default refuses nothing
+            backends.choose(backend, problem)
         for name, x in operands.items():
             if x.dim() < 3:
                 raise ValueError(

@@ -8,7 +8,7 @@ import torch
 from inputs import offsets, operands
 
 import fasterattn
-from fasterattn import SparseMask, backends
+from fasterattn import SparseMask
 
 zeros = torch.zeros
 
@@ -140,15 +140,6 @@ def test_numpy_scalars_are_numbers():
 def test_a_named_backend_runs_or_raises(inputs, message):
     with pytest.raises(ValueError, match=f'backend="triton" has no kernel for {message}'):
         fasterattn.attention(*operands(3, **inputs), backend="triton")
-
-
-def test_the_default_warns_once_where_it_has_no_kernel(recwarn):
-    backends._warn_once.cache_clear()
-    with torch._subclasses.FakeTensorMode():
-        query = torch.empty(1, 1, 3, 8, dtype=torch.float64, device="cuda")
-    problem = fasterattn._problem.Problem(query, query, query, *[None] * 12)
-    assert [backends.choose(None, problem) for _ in range(2)] == ["reference"] * 2
-    assert ["no kernel for float64" in str(warning.message) for warning in recwarn] == [True]
 
 
 def test_a_tensor_whose_storage_was_freed():

@@ -3,16 +3,24 @@
 import functools
 import importlib
 import warnings
-from typing import Protocol, cast
+from collections.abc import Callable
+from typing import Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fasterattn._problem import Gradients, Problem
 from fasterattn.backends import cpu as cpu  # so that a broken extension is reported at import
+from fasterattn.backends import sdpa
 
 NAMES = ("cpu", "triton", "reference")
 TRITON_MAX_HEAD_SIZE = 256
+# Below this, Triton uses no tensor cores, and the backward pass can exceed shared memory.
+_OLDEST_CAPABILITY = (8, 0)
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_gpu_obstacles: dict[int, str | None] = {}  # by device index
+_warned: set[str] = set()
 
 
 class Kernels(Protocol):
@@ -47,18 +55,19 @@ def kernels(name: str) -> Kernels:
     return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
 
 
-def choose(backend: str | None, problem: Problem) -> str:
-    """The name of the backend that will run `problem`. One that was named runs or raises."""
+def choose(backend: str | None, problem: Problem, also: str | None = None) -> str:
+    """The name of the backend that will run `problem`. One that was named runs or raises.
+
+    `also` names what the caller wants that is not the output. Only the default can be "sdpa".
+    """
     query = problem.query
     if backend is None:
+        if query.is_cuda:
+            obstacle = _triton_obstacle(problem) or gpu_obstacle(query.get_device())
+            return "triton" if obstacle is None else _stand_in(obstacle, problem, also)
         if query.is_cpu or query.is_meta:
             return "cpu"
-        obstacle = _triton_obstacle(problem) if query.is_cuda else f"{query.device.type} tensors"
-        if obstacle is None:
-            return "triton"
-        if not torch.compiler.is_compiling():
-            _warn_once(obstacle)
-        return "reference"
+        return _stand_in(f"{query.device.type} tensors", problem, also)
     if backend not in NAMES:
         raise ValueError(f"backend must be one of {NAMES} or None, got {backend!r}")
     if backend == "cpu" and not (query.is_cpu or query.is_meta):
@@ -76,10 +85,45 @@ def _triton_obstacle(problem: Problem) -> str | None:
     return None
 
 
-@functools.cache
-def _warn_once(obstacle: str) -> None:
-    warnings.warn(
-        f"fasterattn has no kernel for {obstacle} and uses its unfused reference, which needs "
-        'L x S memory; pass backend="reference" to silence this',
-        stacklevel=2,
+def _stand_in(obstacle: str, problem: Problem, also: str | None) -> str:
+    """What runs a problem that `obstacle` keeps from our kernels."""
+    lacking = also or sdpa.lacks(problem)
+    if lacking is not None:
+        _warn_once(
+            f"fasterattn has no kernel for {obstacle}, and torch's scaled_dot_product_attention "
+            f"cannot give {lacking}, so it uses its unfused reference, which needs L x S memory; "
+            'pass backend="reference" to silence this'
+        )
+        return "reference"
+    # Whether torch fuses a call depends on its build, the device, the dtype and the sizes.
+    _warn_once(
+        f"fasterattn has no kernel for {obstacle}, so it uses torch's "
+        "scaled_dot_product_attention, which needs L x S memory wherever torch has no fused "
+        "kernel either (as for float64 on a GPU)"
     )
+    return "sdpa"
+
+
+def _run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_run_while_tracing
+def gpu_obstacle(index: int) -> str | None:
+    """Why the default keeps the Triton kernels off this GPU, if it does."""
+    if index not in _gpu_obstacles:
+        # Fake tensors may name a GPU that is not there. ROCm's numbers are on another scale.
+        is_nvidia = index < torch.cuda.device_count() and torch.version.hip is None
+        is_old = is_nvidia and torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY
+        oldest = ".".join(map(str, _OLDEST_CAPABILITY))
+        _gpu_obstacles[index] = f"NVIDIA GPUs below compute capability {oldest}" if is_old else None
+    return _gpu_obstacles[index]
+
+
+@_run_while_tracing
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        warnings.warn(message, stacklevel=2)
+        _warned.add(message)

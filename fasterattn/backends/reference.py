@@ -12,14 +12,19 @@ from fasterattn._problem import Problem, score_dtype
 from fasterattn._tile_bits import tiles_to_dense
 
 
-def attention(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output [B, H, L, Ev] and the log-sum-exp [B, H, L]."""
+def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """The output [B, H, L, Ev] and the log-sum-exp [B, H, L].
+
+    All arithmetic is in `dtype`, by default that of the scores.
+    """
     with without_autocast(problem.query):
-        weights, lse = softmax(keep_top_k(scores(problem), problem.top_k), problem.sinks)
+        kept = keep_top_k(scores(problem, dtype), problem.top_k)
+        sinks = None if problem.sinks is None else problem.sinks.to(kept.dtype)
+        weights, lse = softmax(kept, sinks)
         if problem.seed is not None:
             weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
-        output = weights @ per_query_head(problem.value, problem)
-    return _in_query_layout(output, problem), lse
+        output = weights @ per_query_head(problem.value, problem).to(kept.dtype)
+    return in_query_layout(output, problem), lse
 
 
 def weights(problem: Problem) -> Tensor:
@@ -29,30 +34,42 @@ def weights(problem: Problem) -> Tensor:
     return softmax(kept, problem.sinks)[0].to(problem.query.dtype)
 
 
-def scores(problem: Problem) -> Tensor:
-    """[B, H, L, S], -inf where the key is hidden."""
-    query = problem.query.to(score_dtype(problem.query.dtype))
-    result = problem.score_scale * (query @ per_query_head(problem.key, problem).mT)
+def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
+    """[B, H, L, S] in `dtype`, -inf where the key is hidden."""
+    dtype = dtype or score_dtype(problem.query.dtype)
+    query, key = problem.query.to(dtype), per_query_head(problem.key, problem).to(dtype)
+    result = problem.score_scale * (query @ key.mT)
     if problem.softcap is not None:
         result = problem.softcap * torch.tanh(result / problem.softcap)
-
-    distance, visible = distances(problem)
     if problem.bias is not None:
-        bias = problem.bias.to(result.dtype)
-        result = result + bias
-        visible = visible & (bias != -math.inf)
+        bias = problem.bias.to(dtype)
+        result = (result + bias).masked_fill(bias == -math.inf, -math.inf)
     if problem.alibi_slopes is not None:
-        result = result - problem.alibi_slopes[:, None, None] * distance.abs()
+        result = result - alibi_penalty(problem).to(dtype)
+    seen = visible(problem)
+    return result if seen is None else result.masked_fill(~seen, -math.inf)
 
-    if problem.mask is not None:
-        visible = visible & problem.mask
+
+def alibi_penalty(problem: Problem) -> Tensor:
+    """[H, L, S]."""
+    assert problem.alibi_slopes is not None
+    return problem.alibi_slopes[:, None, None] * distances(problem)[0].abs()
+
+
+def visible(problem: Problem) -> Tensor | None:
+    """The keys that masks, windows and packing leave, broadcasting to the scores; None is all."""
+    seen = problem.mask
     if problem.tile_offsets is not None:
-        visible = visible & tiles_to_dense(*problem.tiles(), result.shape[-2:])
+        tiles = tiles_to_dense(*problem.tiles(), (problem.query.shape[2], problem.key.shape[2]))
+        seen = tiles if seen is None else seen & tiles
+    if problem.left is None and problem.right is None and problem.query_starts is None:
+        return seen
+    distance, near = distances(problem)
     if problem.left is not None:
-        visible = visible & (distance >= -problem.left)
+        near = near & (distance >= -problem.left)
     if problem.right is not None:
-        visible = visible & (distance <= problem.right)
-    return result.masked_fill(~visible, -math.inf)
+        near = near & (distance <= problem.right)
+    return near if seen is None else seen & near
 
 
 def keep_top_k(scores: Tensor, top_k: int | None) -> Tensor:
@@ -97,11 +114,15 @@ def distances(problem: Problem) -> tuple[Tensor, Tensor]:
     return keys - (rows[:, None] + offset), (query_end == key_end) & (query_end <= last)
 
 
-def _in_query_layout(output: Tensor, problem: Problem) -> Tensor:
-    query = problem.query
-    if query.stride(2) > query.stride(1) > 0:
-        return output.transpose(1, 2).contiguous().transpose(1, 2).to(query.dtype)
-    return output.to(query.dtype)
+def in_query_layout(output: Tensor, problem: Problem) -> Tensor:
+    """`output` in the query's dtype, with the strides that `empty_output` gives a kernel's."""
+    strides = problem.query.stride()
+    order: list[int] = []  # outermost first. The compiler cannot trace a sort of symbolic strides.
+    for axis in range(3):
+        outside = [a for a in order if strides[a] == 0 or strides[a] >= strides[axis] > 0]
+        order.insert(len(outside), axis)
+    nested = output.permute(*order, 3).contiguous().to(problem.query.dtype)
+    return nested.permute(*[order.index(axis) for axis in range(3)], 3)
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
