@@ -83,6 +83,22 @@ def test_text_is_read_however_it_was_saved(encoding, line_end, tmp_path):
     assert read_text(text_file(tmp_path, content)) == TEXT
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "“Thirty years,” she said.",
+        "Zażółć gęślą jaźń. Привет, как дела?",
+        "一つ目の文です。 It has two scripts.",
+        "The log shows \x1b[31mred\x1b[0m where the river rose.",
+        "# coding: latin-1\nThe café is shut.",
+    ],
+    ids=["quoted", "slavic", "japanese", "colours", "declaration"],
+)
+def test_what_a_text_says_does_not_change_how_it_is_read(text, encoding, tmp_path):
+    assert read_text(text_file(tmp_path, text.encode(encoding))) == text
+
+
 @pytest.mark.parametrize(
     "content, message",
     [
@@ -90,6 +106,8 @@ def test_text_is_read_however_it_was_saved(encoding, line_end, tmp_path):
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         (b"one\ntwo\ncaf\xe9", r"is not UTF-8 text \(byte 0xe9 on line 3\)"),
         (codecs.BOM_UTF8 + b"one\n\xff", r"byte 0xff on line 2"),
+        (TEXT.encode("cp1252"), r"is not UTF-8 text \(byte 0xe9 on line 1\)"),
+        ("日本語の文です。".encode("shift_jis"), "is not UTF-8 text"),
         (TEXT.encode("utf-16")[:-1], "is not UTF-16 text"),
         (b"PK\x03\x04\x00\x00\x00\x00", "binary data"),
     ],
