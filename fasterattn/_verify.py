@@ -21,12 +21,14 @@ from fasterattn.backends import reference
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 _SEED = 20
 _MOST_CLOSE_ROWS = 0.01
+_NEAR_THE_SCALE = 1 / 8
 
 
 class Deviation(NamedTuple):
     name: str
     error: float
     allowed: float
+    large_elements: int = 0  # those near the result's scale, among which the largest error falls
 
     @property
     def passes(self) -> bool:
@@ -46,9 +48,11 @@ def deviation(name: str, ours: Tensor, plain: Tensor, exact: Tensor, factor: int
         return Deviation(name, 0.0, 0.0)
     # Where plain PyTorch overflows, it excuses nothing.
     plain_error = (plain - exact)[finite].nan_to_num(0, 0, 0).abs().max()
-    allowed = factor * plain_error + 4 * epsilon * exact[finite].abs().max()
+    sizes = exact[finite].abs()
+    allowed = factor * plain_error + 4 * epsilon * sizes.max()
     error = (ours - exact)[finite].abs().nan_to_num(math.inf, math.inf).max()
-    return Deviation(name, float(error), float(allowed))
+    large = (sizes >= _NEAR_THE_SCALE * sizes.max()).sum()
+    return Deviation(name, float(error), float(allowed), int(large))
 
 
 def compare(
@@ -163,7 +167,7 @@ def _seeded(run: Callable[[], Any]) -> Any:
 
 def _run(backend: str | None, given: dict[str, Any], return_lse: bool) -> Sequence[Tensor]:
     """The output, and the lse if it is asked for."""
-    options = given | {"return_lse": return_lse, "backend": backend}
+    options: dict[str, Any] = given | {"return_lse": return_lse, "backend": backend}
     if "cu_seqlens" not in given:
         returned = attention(**options)
         return returned if return_lse else [returned]

@@ -12,7 +12,7 @@ from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 from fasterattn._extension import extension
 from fasterattn.backends import cpu
-from fasterattn.cli import main
+from fasterattn.cli import check, main
 
 TINY = ["bench", "--only", "tiny", "--seconds", "0"]
 
@@ -49,6 +49,50 @@ def test_check_fails_on_a_mismatch(faulty_kernel, monkeypatch, capsys):
     monkeypatch.setenv("FASTERATTN_ISA", extension.instruction_set())
     assert main(["check"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def mismatches_of_check(dtype):
+    """The problems and calls that `check` finds wrong."""
+    found = check._check(extension.instruction_set(), dtype)["mismatches"]
+    return {mismatch.partition(":")[0] for mismatch in found}
+
+
+def test_check_catches_a_fault_in_the_fast_path(monkeypatch):
+    fast = extension.forward_if_simple
+
+    def slightly_wrong(*arguments):
+        output = fast(*arguments)
+        return None if output is None else output * 1.0001
+
+    monkeypatch.setattr(extension, "forward_if_simple", slightly_wrong)
+    assert mismatches_of_check("float32") == {"equal head sizes, inference", "decode, inference"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_check_catches_a_fault_in_the_stores_of_inference(dtype, monkeypatch):
+    forward = extension.forward
+
+    def skips_a_feature(problem, output, statistics, threads):
+        forward(problem, output, statistics, threads)
+        if statistics is None and output.dtype is getattr(torch, dtype):
+            output[..., -1] = 0
+
+    monkeypatch.setattr(extension, "forward", skips_a_feature)
+    found = mismatches_of_check(dtype)
+    assert {"packed, inference", "plain, top-k, inference"} <= found
+    assert all(name.endswith("inference") for name in found)
+
+
+def test_check_catches_a_fault_in_the_usual_training_call(monkeypatch):
+    backward = cpu.backward
+
+    def wrong_with_no_lse(problem, output, statistics, output_grad, lse_grad, with_bias_grad):
+        output_grad = output_grad * 1.0001 if lse_grad is None else output_grad
+        return backward(problem, output, statistics, output_grad, lse_grad, with_bias_grad)
+
+    monkeypatch.setattr(cpu, "backward", wrong_with_no_lse)
+    found = mismatches_of_check("float32")
+    assert "plain, training" in found and all(name.endswith("training") for name in found)
 
 
 def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):

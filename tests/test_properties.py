@@ -7,18 +7,21 @@ import math
 import os
 import random
 
+import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from inputs import DTYPES, offsets, with_gaps
+from inputs import DTYPES, offsets, operands, with_gaps
 
 from fasterattn import SparseMask, _verify
+from fasterattn.backends import reference
 
 CASES = int(os.environ.get("FUZZ_CASES", "60"))
 INTERPRETER_SHARE = 5  # Triton's interpreter runs one case for this many on the CPU
 # The tolerance rule compares largest errors. Over a result of a few elements those are a matter of
-# luck, so a case that fails is judged on up to this many draws of its values taken together.
-MOST_DRAWS = 16
+# luck, so one that fails is judged on several draws of its values taken together. A larger result
+# must pass on each draw, as another's allowance could excuse a real failure.
+FEW_ELEMENTS, MOST_DRAWS = 128, 16
 
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -149,6 +152,40 @@ def fill_in(plan):
     return given
 
 
+def may_be_luck(found, arguments):
+    """Whether only a few roundings decide the error. That of one score scales whole rows."""
+    visible_scores = int((reference.scores(_verify._describe(arguments)) != -math.inf).sum())
+    return math.isfinite(found.error) and min(found.large_elements, visible_scores) <= FEW_ELEMENTS
+
+
+def failures(draw_arguments, compare):
+    """The deviations that break the tolerance rule."""
+    errors, allowed = {}, {}
+    for _ in range(MOST_DRAWS):
+        arguments = draw_arguments()
+        for found in compare(arguments):
+            if not found.passes and not may_be_luck(found, arguments):
+                return [found]
+            errors[found.name] = max(found.error, errors.get(found.name, 0))
+            allowed[found.name] = max(found.allowed, allowed.get(found.name, 0))
+        pooled = [_verify.Deviation(name, errors[name], allowed[name]) for name in errors]
+        if not (failing := [found for found in pooled if not found.passes]):
+            break
+    return failing
+
+
+@pytest.mark.parametrize(
+    ("elements", "keys", "excused"), [(128, 99, True), (129, 99, False), (999, 1, True)]
+)
+def test_another_draw_excuses_only_a_small_result(elements, keys, excused):
+    arguments = dict(zip(("query", "key", "value"), operands(9, keys), strict=True))
+    exact = torch.ones(elements)
+    unlucky = _verify.deviation("output", exact + 1e-3, exact, exact)
+    lucky = _verify.deviation("output", exact, exact + 1e-3, exact)
+    draws = iter([[unlucky], [lucky]])
+    assert (failures(lambda: arguments, lambda _: next(draws)) == []) == excused
+
+
 def test_any_combination(target):
     @seed(int(os.environ.get("FUZZ_SEED", "0")))
     @settings(
@@ -162,16 +199,9 @@ def test_any_combination(target):
     def run(plan):
         random.seed(plan["seed"])
         torch.manual_seed(plan["seed"])
-        errors, allowed = {}, {}
-        for _ in range(MOST_DRAWS):
-            arguments = {name: target.place(x) for name, x in fill_in(plan).items()}
-            for found in _verify.compare(**arguments, backend=target.backend):
-                errors[found.name] = max(found.error, errors.get(found.name, 0))
-                allowed[found.name] = max(found.allowed, allowed.get(found.name, 0))
-            failing = [name for name in errors if not errors[name] <= allowed[name]]
-            if not failing:
-                break
-        note(str({name: (errors[name], allowed[name]) for name in failing}))
-        assert not failing
+        assert not failures(
+            lambda: {name: target.place(x) for name, x in fill_in(plan).items()},
+            lambda arguments: _verify.compare(**arguments, backend=target.backend),
+        )
 
     run()

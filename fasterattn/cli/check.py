@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +15,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fasterattn import _verify
+from fasterattn import _verify, backends
 from fasterattn._environment import environment
 from fasterattn._extension import extension, using_instruction_set
 from fasterattn._sparse_mask import SparseMask
@@ -22,6 +24,13 @@ from fasterattn.cli._progress import with_progress
 FORMAT_VERSION = 1
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _GPU = "triton"
+# Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
+# with no other option it is the C++ fast path.
+_CALLS: dict[str, dict[str, Any]] = {
+    "inference": {"gradients": False, "return_lse": False},
+    "training": {"gradients": True, "return_lse": False},
+    "training with lse": {"gradients": True, "return_lse": True},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +42,13 @@ def run(arguments: argparse.Namespace) -> int:
     names = [extension.instruction_set()] if forced else extension.instruction_sets()
     jobs = [(name, dtype) for name in names for dtype in _DTYPES]
     if _GPU in str(environment()["backends"]):
-        jobs += [(_GPU, dtype) for dtype in _DTYPES if dtype != "float64"]
+        if obstacle := backends.gpu_obstacle(torch.cuda.current_device()):
+            print(
+                f"The GPU is not checked: the default uses no kernel of ours on {obstacle}.",
+                file=sys.stderr,
+            )
+        else:
+            jobs += [(_GPU, dtype) for dtype in _DTYPES if dtype != "float64"]
     results = [_check(*job) for job in with_progress(jobs, " ".join)]
     passed = not any(result["mismatches"] for result in results)
     if arguments.json:
@@ -49,12 +64,15 @@ def _check(kernels: str, dtype: str) -> dict[str, Any]:
     mismatches, count = [], 0
     torch.manual_seed(0)
     with contextlib.nullcontext() if on_gpu else using_instruction_set(kernels):
-        for name, given in _problems(getattr(torch, dtype), "cuda" if on_gpu else "cpu"):
-            for found in _verify.compare(**given, backend=_GPU if on_gpu else "cpu"):
+        problems = _problems(getattr(torch, dtype), "cuda" if on_gpu else "cpu")
+        for (name, given), call in itertools.product(problems, _CALLS):
+            for found in _verify.compare(
+                **given, **_CALLS[call], backend=_GPU if on_gpu else "cpu"
+            ):
                 count += 1
                 if not found.passes:
                     mismatches.append(
-                        f"{name}: {found.name} is off by {found.error:.2e}; "
+                        f"{name}, {call}: {found.name} is off by {found.error:.2e}; "
                         f"{found.allowed:.2e} is allowed"
                     )
     return {"kernels": kernels, "dtype": dtype, "comparisons": count, "mismatches": mismatches}
@@ -81,6 +99,7 @@ def _problems(dtype: torch.dtype, device: str) -> Iterator[tuple[str, dict[str, 
         "sparse mask": square | {"mask": SparseMask.longformer(150, 9, [0]).to(device)},
         "packed": square | {"cu_seqlens": (starts, starts), "causal": True},
         "decode": decode,
+        "equal head sizes": square | {"value": draw(1, 2, 150, 40)},  # as the fast path needs
     }
     for name, given in variants.items():
         yield name, given

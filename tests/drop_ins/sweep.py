@@ -34,20 +34,27 @@ _FACTOR = 8
 
 @torch.no_grad()
 def check(model_type):
-    """The outcome for one architecture, and what it rests on."""
+    """The outcome for one architecture, what it rests on, and why any case was dropped."""
     fasterattn.huggingface.register()
-    outcome, detail = _check_against("eager", model_type)
+    outcome, detail, dropped = _check_against("eager", model_type)
     # For a few, transformers' own two implementations disagree. SDPA is the one that users get.
-    if outcome == WRONG and _check_against("sdpa", model_type)[0] == MATCHES:
-        return MATCHES_SDPA, detail
-    return outcome, detail
+    if outcome == WRONG:
+        second, _, also_dropped = _check_against("sdpa", model_type)
+        if second == MATCHES:
+            return MATCHES_SDPA, detail, dropped | also_dropped
+    return outcome, detail, dropped
 
 
 def _check_against(attention, model_type):
     try:
-        recipe, own, expected = _baseline(model_type, attention)
+        recipe, own, expected, dropped = _baseline(model_type, attention)
     except Exception as error:
-        return UNBUILT, _brief(error)
+        return UNBUILT, _brief(error), {}
+    return *_judge_both_ways(model_type, recipe, own, expected), dropped
+
+
+def _judge_both_ways(model_type, recipe, own, expected):
+    """By name, and through `convert`."""
 
     def converted():
         return fasterattn.convert(copy.deepcopy(own))
@@ -85,7 +92,8 @@ def _cases(model):
 
 
 def _baseline(model_type, attention):
-    """A recipe that works, its model, and each case with its float32 and float64 results."""
+    """A recipe that works, its model, each case with its float32 and float64 results, and the
+    error of each case that transformers itself cannot run."""
     failures = []
     for recipe in tiny_models.attempts():
         try:
@@ -101,12 +109,14 @@ def _baseline(model_type, attention):
             failures.append(error)
     else:
         raise failures[0]
-    wide, expected = copy.deepcopy(own).double(), {}
+    wide, expected, dropped = copy.deepcopy(own).double(), {}, {}
     for name, case in cases.items():
-        with contextlib.suppress(Exception):  # transformers itself cannot run this case
+        try:
             plain = _run(case, own)
             expected[name] = case, plain, _exact(case, wide, own, plain)
-    return recipe, own, expected
+        except Exception as error:
+            dropped[name] = _brief(error)
+    return recipe, own, expected, dropped
 
 
 def _exact(case, wide, own, plain):
@@ -162,21 +172,25 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
 
-    by_outcome = defaultdict(list)
+    by_outcome, dropped_cases = defaultdict(list), []
     with arguments.log.open("a+", buffering=1) as log:
         log.seek(0)
-        done = {model_type: outcome for model_type, outcome, _ in map(json.loads, log)}
+        done = {model_type: result for model_type, *result in map(json.loads, log)}
         for model_type in arguments.model_types:
             if model_type not in done:
                 # Some default configs would fetch a backbone.
                 with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-                    done[model_type], detail = check(model_type)
-                print(json.dumps([model_type, done[model_type], detail]), file=log)
-                print(f"{model_type:32}{done[model_type]:25}{detail}", file=sys.stderr)
-            by_outcome[done[model_type]].append(model_type)
+                    outcome, detail, _ = done[model_type] = check(model_type)
+                print(json.dumps([model_type, *done[model_type]]), file=log)
+                print(f"{model_type:32}{outcome:25}{detail}", file=sys.stderr)
+            outcome, _, dropped = done[model_type]
+            by_outcome[outcome].append(model_type)
+            dropped_cases += [f"{model_type}, {name}: {why}" for name, why in dropped.items()]
     print(f"transformers {transformers.__version__}")
     for outcome, model_types in sorted(by_outcome.items()):
         print(f"\n{outcome} ({len(model_types)}): {', '.join(model_types)}")
+    print(f"\ncases dropped, as transformers cannot run them itself ({len(dropped_cases)}):")
+    print(*dropped_cases, sep="\n")
     return WRONG in by_outcome or CRASHED in by_outcome
 
 

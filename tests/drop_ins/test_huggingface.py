@@ -254,5 +254,18 @@ def test_convert_refuses_a_model_with_its_own_attention():
     ],
 )
 def test_awkward_architectures(model_type, outcome):
-    found, detail = sweep.check(model_type)
+    found, detail, _ = sweep.check(model_type)
     assert found == outcome, detail
+
+
+def test_the_sweep_reports_the_cases_that_it_drops(monkeypatch, capsys):
+    def cannot_generate(*_, **__):
+        raise RuntimeError("no cache")
+
+    monkeypatch.setattr(tiny_models, "generated_logits", cannot_generate)
+    monkeypatch.setattr("transformers.logging.set_verbosity", lambda level: None)
+    monkeypatch.setattr("sys.argv", ["sweep", "gpt2"])
+    assert not sweep.main()
+    printed = capsys.readouterr().out
+    assert "matches (1): gpt2" in printed and "cannot run them itself (4)" in printed
+    assert "gpt2, unpadded static: RuntimeError: no cache" in printed
