@@ -55,14 +55,21 @@ def _overridden() -> Iterator[None]:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for dispatch_key in _DISPATCH_KEYS:
                 library.impl("scaled_dot_product_attention", _kernel, dispatch_key)
+        _forget_dispatch()
         torch.backends.mha.set_fastpath_enabled(False)
         # The compiler's disk cache cannot see the override, and would mix up the two states.
         torch.compiler.config.cache_key_tag = cache_tag + _NAME
         yield
     finally:
         library._destroy()
+        _forget_dispatch()
         torch.backends.mha.set_fastpath_enabled(fast_path)
         torch.compiler.config.cache_key_tag = cache_tag
+
+
+def _forget_dispatch() -> None:
+    """The compiler's dispatcher remembers which kernel it found, and would miss the change."""
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()
 
 
 def _kernel(

@@ -68,6 +68,19 @@ def test_compiled_code_reaches_our_kernel(active, inputs, kernel_calls):
     assert called(kernel_calls) == ["forward", "backward"]
 
 
+def test_an_earlier_compilation_does_not_hide_the_change(active, inputs, kernel_calls):
+    def run_compiled():
+        torch.compiler.reset()
+        torch.compile(lambda *x: imported_earlier(*x), fullgraph=True, backend="aot_eager")(*inputs)
+
+    fasterattn.deactivate()
+    run_compiled()
+    assert called(kernel_calls) == []
+    fasterattn.activate()
+    run_compiled()
+    assert called(kernel_calls) == ["forward"]
+
+
 def test_function_transforms(active, inputs, kernel_calls):
     def loss(*operands):
         return imported_earlier(*operands).square().sum()
