@@ -6,10 +6,13 @@ import torch
 from torch import nn
 
 
-def attention(query, key, value, mask=None, top_k=None):
-    scores = query @ key.transpose(-2, -1) / math.sqrt(query.shape[-1])
-    if mask is not None:
-        scores = scores.masked_fill(mask == 0, -math.inf)
+def masked_scores(query, key, mask=None, bias=0):
+    scores = query @ key.transpose(-2, -1) / math.sqrt(query.shape[-1]) + bias
+    return scores if mask is None else scores.masked_fill(mask == 0, -math.inf)
+
+
+def attention(query, key, value, mask=None, top_k=None, bias=0):
+    scores = masked_scores(query, key, mask, bias)
     if top_k is not None:
         best, where = scores.topk(top_k)
         scores = torch.full_like(scores, -math.inf).scatter(-1, where, best)

@@ -4,6 +4,7 @@ import mmap
 
 import pytest
 import torch
+from drop_ins import unfused
 from inputs import DTYPES, dtype_name, operands, with_gaps
 
 import fasterattn
@@ -35,8 +36,10 @@ def test_causal_with_unequal_lengths(target, queries, keys, alignment):
     )
     for row in range(queries):
         seen = max(row + offset + 1, 0)
-        weights = (query[:, :, row, None] @ key[:, :, :seen].mT / 4).softmax(-1)
-        torch.testing.assert_close(output[:, :, row, None], weights @ value[:, :, :seen])
+        expected, _ = unfused.attention(
+            query[:, :, row, None], key[:, :, :seen], value[:, :, :seen]
+        )
+        torch.testing.assert_close(output[:, :, row, None], expected)
 
 
 @pytest.mark.parametrize(("queries", "key_heads"), [(1, 4), (1, 1), (7, 2), (40, 4)])
@@ -155,8 +158,8 @@ def test_ranks_and_broadcasting(target, query_axes, key_axes, value_axes, mask_a
     ours = fasterattn.attention(
         query, key, value, mask=mask, bias=bias, return_lse=True, backend=target.backend
     )
-    scores = (query @ key.mT / 8**0.5 + bias).masked_fill(~mask, -torch.inf)
-    output = scores.softmax(-1) @ value
+    scores = unfused.masked_scores(query, key, mask, bias)
+    output, _ = unfused.attention(query, key, value, mask, bias=bias)
     expected = output, scores.logsumexp(-1).expand(output.shape[:-1])
     torch.testing.assert_close(ours, expected)
     seeds = [torch.randn_like(result) for result in expected]
