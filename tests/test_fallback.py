@@ -302,6 +302,23 @@ def test_one_graph(no_kernel, either_activation, name, compiler):
     assert ours[0].stride() == expected[0].stride()
 
 
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_packed_offsets_are_checked_in_a_graph(no_kernel, backend):
+    def function(tokens, starts):
+        arguments = tokens, tokens, tokens, starts, starts
+        return fasterattn.varlen_attention(*arguments, max_seqlen_k=6, causal=True, backend=backend)
+
+    torch.compiler.reset()
+    compiled, tokens = (
+        torch.compile(function, fullgraph=True, backend="aot_eager"),
+        torch.randn(9, 2, 8),
+    )
+    assert_close(compiled(tokens, offsets(4, 5)), function(tokens, offsets(4, 5)))
+    for bad in ([1, 4, 9], [0, 5, 4], [0, 5, 10], [0, 2, 9]):
+        with pytest.raises(RuntimeError, match="cu_seqlens_. must rise from 0"):
+            compiled(tokens, torch.tensor(bad).int())
+
+
 @pytest.fixture
 def gpus(monkeypatch):
     """GPU 0 has capability 7.5 and GPU 1 has 8.0. Gives the indices that torch is asked about."""

@@ -105,13 +105,27 @@ def distances(problem: Problem) -> tuple[Tensor, Tensor]:
     keys = torch.arange(problem.key.shape[2], device=problem.query.device)
     if problem.query_starts is None or problem.key_starts is None:
         return keys - (rows[:, None] + problem.query_offset), rows.new_ones((), dtype=torch.bool)
-    check_sequences(problem)
+    if torch.compiler.is_compiling():
+        _assert_offsets("q", problem.query_starts, rows.shape[0], problem.max_queries)
+        _assert_offsets("k", problem.key_starts, keys.shape[0], problem.max_keys)
+    else:
+        check_sequences(problem)
     # Counted from 1; tokens past the last sequence get len(starts), and see nothing.
     query_end = torch.searchsorted(problem.query_starts, rows, right=True)[:, None]
     key_end = torch.searchsorted(problem.key_starts, keys, right=True)
     last = len(problem.query_starts) - 1
     offset = (problem.key_starts - problem.query_starts)[query_end.clamp(max=last)]
     return keys - (rows[:, None] + offset), (query_end == key_end) & (query_end <= last)
+
+
+def _assert_offsets(side: str, starts: Tensor, tokens: int, longest: int | None) -> None:
+    """`check_sequences` for a graph, which cannot branch on values: it raises when it runs."""
+    lengths = starts.diff()
+    fit = (lengths >= 0) & (lengths <= (tokens if longest is None else longest))
+    torch._assert_async(
+        (starts[0] == 0) & (starts[-1] <= tokens) & fit.all(),
+        f"cu_seqlens_{side} must rise from 0, within the tokens and max_seqlen_{side}",
+    )
 
 
 def in_query_layout(output: Tensor, problem: Problem) -> Tensor:

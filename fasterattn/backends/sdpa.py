@@ -118,7 +118,7 @@ def _grouped(
         else:
             key, value = (x.repeat_interleave(shape[1] // key_heads, 1) for x in (key, value))
     operands = _aligned(query), _aligned(key), _aligned(value)
-    output = _torch_attention(*operands, mask, dropout_p, causal, scale)
+    output = _torch_attention(*operands, mask, dropout_p, causal, scale=scale)
     return output[..., : shape[3]].reshape(shape)
 
 
@@ -134,17 +134,9 @@ def _aligned(operand: Tensor) -> Tensor:
     return operand.clone(memory_format=torch.contiguous_format)
 
 
-def _torch_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    causal: bool,
-    scale: float,
-) -> Tensor:
+def _torch_attention(*arguments: object, scale: float) -> Tensor:
     """torch's own code for the operator, even while `activate` has replaced that by ours."""
     operator = torch.ops.aten.scaled_dot_product_attention.default
     # Dynamo records the operator. If that is ours, it comes back here once, outside Dynamo.
     call = operator if torch.compiler.is_dynamo_compiling() else operator.decompose
-    return call(query, key, value, mask, dropout_p, causal, scale=scale)
+    return call(*arguments, scale=scale)
