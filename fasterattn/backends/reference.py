@@ -12,14 +12,19 @@ from fasterattn._problem import Problem, score_dtype
 from fasterattn._tile_bits import tiles_to_dense
 
 
-def attention(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output [B, H, L, Ev] and the log-sum-exp [B, H, L]."""
+def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    """The output [B, H, L, Ev] and the log-sum-exp [B, H, L].
+
+    All arithmetic is in `dtype`, by default that of the scores.
+    """
     with without_autocast(problem.query):
-        weights, lse = softmax(keep_top_k(scores(problem), problem.top_k), problem.sinks)
+        kept = keep_top_k(scores(problem, dtype), problem.top_k)
+        sinks = None if problem.sinks is None else problem.sinks.to(kept.dtype)
+        weights, lse = softmax(kept, sinks)
         if problem.seed is not None:
             weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
-        output = weights @ per_query_head(problem.value, problem)
-    return _in_query_layout(output, problem), lse
+        output = weights @ per_query_head(problem.value, problem).to(kept.dtype)
+    return in_query_layout(output, problem), lse
 
 
 def weights(problem: Problem) -> Tensor:
@@ -29,30 +34,42 @@ def weights(problem: Problem) -> Tensor:
     return softmax(kept, problem.sinks)[0].to(problem.query.dtype)
 
 
-def scores(problem: Problem) -> Tensor:
-    """[B, H, L, S], -inf where the key is hidden."""
-    query = problem.query.to(score_dtype(problem.query.dtype))
-    result = problem.score_scale * (query @ per_query_head(problem.key, problem).mT)
+def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
+    """[B, H, L, S] in `dtype`, -inf where the key is hidden."""
+    dtype = dtype or score_dtype(problem.query.dtype)
+    query, key = problem.query.to(dtype), per_query_head(problem.key, problem).to(dtype)
+    result = problem.score_scale * (query @ key.mT)
     if problem.softcap is not None:
         result = problem.softcap * torch.tanh(result / problem.softcap)
-
-    distance, visible = distances(problem)
     if problem.bias is not None:
-        bias = problem.bias.to(result.dtype)
-        result = result + bias
-        visible = visible & (bias != -math.inf)
+        bias = problem.bias.to(dtype)
+        result = (result + bias).masked_fill(bias == -math.inf, -math.inf)
     if problem.alibi_slopes is not None:
-        result = result - problem.alibi_slopes[:, None, None] * distance.abs()
+        result = result - alibi_penalty(problem).to(dtype)
+    seen = visible(problem)
+    return result if seen is None else result.masked_fill(~seen, -math.inf)
 
-    if problem.mask is not None:
-        visible = visible & problem.mask
+
+def alibi_penalty(problem: Problem) -> Tensor:
+    """[H, L, S]."""
+    assert problem.alibi_slopes is not None
+    return problem.alibi_slopes[:, None, None] * distances(problem)[0].abs()
+
+
+def visible(problem: Problem) -> Tensor | None:
+    """The keys that masks, windows and packing leave, broadcasting to the scores; None is all."""
+    seen = problem.mask
     if problem.tile_offsets is not None:
-        visible = visible & tiles_to_dense(*problem.tiles(), result.shape[-2:])
+        tiles = tiles_to_dense(*problem.tiles(), (problem.query.shape[2], problem.key.shape[2]))
+        seen = tiles if seen is None else seen & tiles
+    if problem.left is None and problem.right is None and problem.query_starts is None:
+        return seen
+    distance, near = distances(problem)
     if problem.left is not None:
-        visible = visible & (distance >= -problem.left)
+        near = near & (distance >= -problem.left)
     if problem.right is not None:
-        visible = visible & (distance <= problem.right)
-    return result.masked_fill(~visible, -math.inf)
+        near = near & (distance <= problem.right)
+    return near if seen is None else seen & near
 
 
 def keep_top_k(scores: Tensor, top_k: int | None) -> Tensor:
@@ -88,7 +105,11 @@ def distances(problem: Problem) -> tuple[Tensor, Tensor]:
     keys = torch.arange(problem.key.shape[2], device=problem.query.device)
     if problem.query_starts is None or problem.key_starts is None:
         return keys - (rows[:, None] + problem.query_offset), rows.new_ones((), dtype=torch.bool)
-    check_sequences(problem)
+    if torch.compiler.is_compiling():
+        _assert_offsets("q", problem.query_starts, rows.shape[0], problem.max_queries)
+        _assert_offsets("k", problem.key_starts, keys.shape[0], problem.max_keys)
+    else:
+        check_sequences(problem)
     # Counted from 1; tokens past the last sequence get len(starts), and see nothing.
     query_end = torch.searchsorted(problem.query_starts, rows, right=True)[:, None]
     key_end = torch.searchsorted(problem.key_starts, keys, right=True)
@@ -97,11 +118,25 @@ def distances(problem: Problem) -> tuple[Tensor, Tensor]:
     return keys - (rows[:, None] + offset), (query_end == key_end) & (query_end <= last)
 
 
-def _in_query_layout(output: Tensor, problem: Problem) -> Tensor:
-    query = problem.query
-    if query.stride(2) > query.stride(1) > 0:
-        return output.transpose(1, 2).contiguous().transpose(1, 2).to(query.dtype)
-    return output.to(query.dtype)
+def _assert_offsets(side: str, starts: Tensor, tokens: int, longest: int | None) -> None:
+    """`check_sequences` for a graph, which cannot branch on values: it raises when it runs."""
+    lengths = starts.diff()
+    fit = (lengths >= 0) & (lengths <= (tokens if longest is None else longest))
+    torch._assert_async(
+        (starts[0] == 0) & (starts[-1] <= tokens) & fit.all(),
+        f"cu_seqlens_{side} must rise from 0, within the tokens and max_seqlen_{side}",
+    )
+
+
+def in_query_layout(output: Tensor, problem: Problem) -> Tensor:
+    """`output` in the query's dtype, with the strides that `empty_output` gives a kernel's."""
+    strides = problem.query.stride()
+    order: list[int] = []  # outermost first. The compiler cannot trace a sort of symbolic strides.
+    for axis in range(3):
+        outside = [a for a in order if strides[a] == 0 or strides[a] >= strides[axis] > 0]
+        order.insert(len(outside), axis)
+    nested = output.permute(*order, 3).contiguous().to(problem.query.dtype)
+    return nested.permute(*[order.index(axis) for axis in range(3)], 3)
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
