@@ -1,6 +1,7 @@
 """Builds the C++ extension with ninja. It links no part of torch, so the build needs none.
 
-CXX, CXXFLAGS and LDFLAGS are honoured. See csrc/build_plan.py for what is compiled, and how.
+CXX, CXXFLAGS, LDFLAGS and FASTERATTN_OPENMP are honoured. See csrc/build_plan.py for what is
+compiled, and how.
 """
 
 import runpy
@@ -31,6 +32,6 @@ class BuildWithNinja(build_ext):
 
 
 setup(
-    ext_modules=[Extension("fasterattn._C", sources=["csrc/binding.cpp"])],
+    ext_modules=[Extension("fasterattn._C", sources=["csrc/python/binding.cpp"])],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -39,7 +39,11 @@ def build(
     main_flags: Sequence[str] = (),
     link_flags: Sequence[str] = (),
 ) -> None:
-    """Links `main` and the kernels into `output`, keeping objects in `folder`."""
+    """Links `main` and the kernels into `output`, keeping objects in `folder`.
+
+    Threads are OpenMP's, unless the compiler lacks it or FASTERATTN_OPENMP is 0. Only one small
+    object depends on which, so building the other kind in the same folder takes seconds.
+    """
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     if shutil.which(compiler[0]) is None:
         raise SystemExit(
@@ -48,13 +52,18 @@ def build(
         )
     folder.mkdir(parents=True, exist_ok=True)
     output.parent.mkdir(parents=True, exist_ok=True)
-    driver = shlex.join([*compiler, *_openmp_flags(compiler, folder)])
+    driver = shlex.join([*compiler, "-pthread"])
     user_flags = os.environ.get("CXXFLAGS", "")
 
     units = {"main": (main.resolve(), shlex.join(main_flags))}
-    for source in sorted(SOURCES.glob("*.cpp")):
-        if source.name != "binding.cpp":
-            units[source.stem] = source, ""
+    for pattern in ("*.cpp", "plan/*.cpp", "runtime/*.cpp"):
+        units |= {source.stem: (source, "") for source in sorted(SOURCES.glob(pattern))}
+    if _uses_openmp(compiler, folder):
+        del units["threads_pool"]
+        units["threads_openmp"] = SOURCES / "runtime/threads_openmp.cpp", "-fopenmp"
+        link_flags = [*link_flags, "-fopenmp"]
+    else:
+        del units["threads_openmp"]
     for name, flags in (BUILDS[""] | BUILDS.get(_architecture(compiler), {})).items():
         macros = [f"-DFASTERATTN_{part}" for part in name.upper().split("_")]
         units[name] = (
@@ -92,13 +101,21 @@ def _architecture(compiler: Sequence[str]) -> str:
     return target.stdout.split("-")[0].replace("arm64", "aarch64").replace("amd64", "x86_64")
 
 
-def _openmp_flags(compiler: Sequence[str], folder: Path) -> list[str]:
+def _uses_openmp(compiler: Sequence[str], folder: Path) -> bool:
+    setting = os.environ.get("FASTERATTN_OPENMP", "")
+    if setting not in ("", "0", "1"):
+        raise SystemExit(f"FASTERATTN_OPENMP is {setting!r}, expected 0 or 1")
+    if setting == "0":
+        return False
     probe = subprocess.run(
         [*compiler, "-fopenmp", "-xc++", "-", "-o", str(folder / "openmp_probe")],
         input="#include <omp.h>\nint main() { return omp_get_max_threads(); }",
         capture_output=True,
         text=True,
     )
-    if probe.returncode != 0:
-        print("warning: the compiler has no OpenMP, so fasterattn's kernels will use one thread")
-    return ["-fopenmp"] if probe.returncode == 0 else []
+    if probe.returncode == 0:
+        return True
+    if setting == "1":
+        raise SystemExit(f"FASTERATTN_OPENMP is 1, but the compiler has no OpenMP:\n{probe.stderr}")
+    print("the compiler has no OpenMP, so fasterattn's kernels will use their own thread pool")
+    return False

@@ -4,10 +4,10 @@
 #include <atomic>
 #include <stdexcept>
 
-#include "compact_bias.h"
-#include "fresh_results.h"
-#include "kernels.h"
-#include "strips.h"
+#include "kernel/entry_points.h"
+#include "plan/compact_bias.h"
+#include "plan/strips.h"
+#include "runtime/fresh_results.h"
 
 namespace fasterattn {
 

@@ -1,4 +1,4 @@
-// What one attention call consists of. Mirrors fasterattn/_problem.py, which has validated it.
+// What one attention call consists of. Mirrors Python's Problem, which is validated already.
 #pragma once
 
 #include <cstddef>
@@ -70,7 +70,7 @@ struct Problem {
 };
 
 // The third axis of the statistics [B, H, 3, L].
-enum Statistic { kLargest, kTotal, kThreshold };
+enum Statistic { kRowMax, kRowSum, kThreshold };
 
 // Of the forward pass. `output` is [B, H, L, Ev], or [B, H, L, S] when the weights are asked for.
 struct Results {

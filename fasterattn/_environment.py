@@ -29,8 +29,8 @@ def environment() -> dict[str, str | int | None]:
         "instruction sets": ", ".join(extension.instruction_sets()),
         "torch instruction set": torch.backends.cpu.get_cpu_capability(),
         "compiler": extension.COMPILER,
-        "openmp": "yes" if extension.OPENMP else "no: the kernels use one thread",
-        "threads": torch.get_num_threads() if extension.OPENMP else 1,
+        "openmp": "yes" if extension.OPENMP else "no: the kernels use their own thread pool",
+        "threads": torch.get_num_threads(),
     }
 
 

@@ -1,7 +1,7 @@
 // The backward pass, dense and top-k. For each visible tile, with W the weights after dropout:
 //
-//   P  = exp(S - largest) / total     recomputed from the scores and the saved statistics
-//   dS = W * (dO . V) - P * (dO . O) + P * dlse
+//   P  = exp(S - row_max) / row_sum   recomputed from the scores and the saved statistics
+//   dS = W * (dO . V) - P * delta + P * dlse, where delta = dO . O
 //   dV += W' dO      dK += dS' Q      dQ += dS K
 //
 // Top-k only clears the bits of the scores below each row's threshold. A tile with few bits left
@@ -46,7 +46,7 @@ class BackwardWorker {
             held.start(problem_, results_, gradients_, block.strips[s], outputs_);
             if (s + 1 < block.count) {
               for (const View* rows : {&problem_.query, &gradients_.output, &results_.output}) {
-                lookahead_.want_rows(*rows, block.strips[s + 1]);
+                prefetcher_.request_rows(*rows, block.strips[s + 1]);
               }
             }
           }
@@ -66,10 +66,10 @@ class BackwardWorker {
     scorer_.enter(strip, column);
     keys_.load(tile_rows(problem_.key, strip, column), has_few_rows(problem_, strip.sequence));
     values_.load(problem_, strip.sequence, tile_rows(problem_.value, strip, column));
-    lookahead_.want_keys(gradients_.key, strip, column);
-    lookahead_.want_keys(gradients_.value, strip, column);
-    lookahead_.want_keys(problem_.key, strip, column + schedule_.rounds());
-    lookahead_.want_keys(problem_.value, strip, column + schedule_.rounds());
+    prefetcher_.request_keys(gradients_.key, strip, column);
+    prefetcher_.request_keys(gradients_.value, strip, column);
+    prefetcher_.request_keys(problem_.key, strip, column + schedule_.rounds());
+    prefetcher_.request_keys(problem_.value, strip, column + schedule_.rounds());
     clear(key_grads_, strip.sequence.keys_in(column), features_);
     clear(value_grads_, strip.sequence.keys_in(column), value_features_);
   }
@@ -87,9 +87,9 @@ class BackwardWorker {
 
   void visit(const Strip& strip, const StripGradient& held, const VisibleTile& tile,
              TileBits& bits) {
-    scorer_.score(strip, held.queries, tile, bits, weights_, slopes_);
+    scorer_.score(strip, held.queries, tile, bits, weights_, softcap_derivative_);
     if (problem_.top_k && !keep_top_k(held, bits)) return;
-    if (gradients_.bias) lookahead_.want_scores(gradients_.bias, strip, tile.column);
+    if (gradients_.bias) prefetcher_.request_scores(gradients_.bias, strip, tile.column);
     const bool sparse =
         !kPaired && !bits.full && bits.population() * kSparseRatio < bits.count * kTile;
 
@@ -99,7 +99,7 @@ class BackwardWorker {
                                        score_grads_);
       });
     } else {
-      dot_with_keys(held.output_grads.operand(), values_, bits, 1, score_grads_, lookahead_);
+      dot_with_keys(held.output_grads.operand(), values_, bits, 1, score_grads_, prefetcher_);
     }
     if (problem_.dropout_p != 0) {
       differentiate_softmax<true>(held, tile.column * kTile, bits.count);
@@ -107,12 +107,12 @@ class BackwardWorker {
       differentiate_softmax<false>(held, tile.column * kTile, bits.count);
     }
     if (gradients_.bias) add_bias_grads(strip, tile.column);
-    if (slopes_.data) differentiate_softcap(bits.count);
+    if (softcap_derivative_.data) differentiate_softcap(bits.count);
 
     const auto add = [&](Scalars weights, Matrix rows, Index width, const TileBits& seen,
                          Matrix sums) {
       if (sparse) return sparse_weighted_sums(weights, rows, width, seen, sums);
-      weighted_sums<Update::kAdd>(weights, rows, width, seen, sums, lookahead_);
+      weighted_sums<Update::kAdd>(weights, rows, width, seen, sums, prefetcher_);
     };
     const TileBits by_key = bits.transposed(strip.sequence.keys_in(tile.column));
     add(flipped(pairs_.down_columns(weights_, bits.count)), held.stacked_output_grads,
@@ -144,11 +144,11 @@ class BackwardWorker {
   void differentiate_softmax(const StripGradient& held, Index first_key, int rows) const {
     const Real keep_scale = Dropout::keep_scale(problem_);
     for (int r = 0; r < rows; ++r) {
-      const Real largest = held.largest[r], reciprocal = held.reciprocal[r];
-      const Real mean_grad = held.mean_grad[r], lse_grad = held.lse_grad[r];
+      const Real row_max = held.row_max[r], inverse_row_sum = held.inverse_row_sum[r];
+      const Real delta = held.delta[r], lse_grad = held.lse_grad[r];
       Real *const weights = weights_[r], *const grads = score_grads_[r];
-      exponentiate_tile_row(weights, largest, [&](int at, Vec exponential) {
-        const Vec score = load(weights + at), weight = exponential * reciprocal;
+      exponentiate_tile_row(weights, row_max, [&](int at, Vec exponential) {
+        const Vec score = load(weights + at), weight = exponential * inverse_row_sum;
         Vec dropped = weight, weight_grad = load(grads + at);
         if constexpr (kDropout) {
           const Vec factor = held.dropout.keeps(r, first_key + at) ? splat(keep_scale) : Vec{};
@@ -158,7 +158,7 @@ class BackwardWorker {
         store(weights + at, dropped);
         // A row's only key is its mean, and has a gradient of exactly 0. The two sums differ by
         // rounding alone, which must not be taken for a gradient.
-        Vec excess = weight_grad - mean_grad;
+        Vec excess = weight_grad - delta;
         const Integers only_rounding = (weight == 1) & (magnitude(excess) <= held.rounding[r]);
         excess = only_rounding ? Vec{} : excess;
         // For a hidden key, dO . V is undefined.
@@ -171,7 +171,7 @@ class BackwardWorker {
     for (int r = 0; r < rows; ++r) {
       for (int at = 0; at < kTile; at += kLanes) {
         const Vec grad = load(score_grads_[r] + at);
-        store(score_grads_[r] + at, grad == 0 ? grad : grad * load(slopes_[r] + at));
+        store(score_grads_[r] + at, grad == 0 ? grad : grad * load(softcap_derivative_[r] + at));
       }
     }
   }
@@ -204,14 +204,15 @@ class BackwardWorker {
   const int rows_ = schedule_.shape().rows;
 
   Scratch scratch_;
-  Lookahead lookahead_{problem_};
-  Scorer scorer_{problem_, scratch_, lookahead_};
+  Prefetcher prefetcher_{problem_};
+  Scorer scorer_{problem_, scratch_, prefetcher_};
   StackedTile keys_{scratch_, features_};
   DottedTile values_{scratch_, value_features_};
   const Matrix outputs_ = take_matrix(scratch_, rows_, value_features_);
   const Matrix weights_ = take_matrix(scratch_, rows_, kTile);
   const Matrix score_grads_ = take_matrix(scratch_, rows_, kTile);
-  const Matrix slopes_ = problem_.softcap != 0 ? take_matrix(scratch_, rows_, kTile) : Matrix{};
+  const Matrix softcap_derivative_ =
+      problem_.softcap != 0 ? take_matrix(scratch_, rows_, kTile) : Matrix{};
   const Matrix key_grads_ = take_matrix(scratch_, kTile, features_);
   const Matrix value_grads_ = take_matrix(scratch_, kTile, value_features_);
   const Pairs pairs_{scratch_, kTile};

@@ -2,8 +2,9 @@
 // precision, and names the result with FASTERATTN_BUILD, the only symbol that it exports.
 #include "kernel/backward.h"
 #include "kernel/dense.h"
-#include "kernel/whole_rows.h"
-#include "kernels.h"
+#include "kernel/entry_points.h"
+#include "kernel/top_k.h"
+#include "kernel/weights.h"
 
 namespace fasterattn {
 namespace {

@@ -4,8 +4,8 @@
 #include "kernel/dropout.h"
 #include "kernel/scores.h"
 #include "kernel/softmax.h"
-#include "parallel.h"
-#include "schedule.h"
+#include "plan/schedule.h"
+#include "runtime/parallel.h"
 
 namespace fasterattn {
 namespace {
@@ -23,7 +23,7 @@ inline void write_output(const Problem& problem, const Results& results, const S
   const Real keep_scale = Dropout::keep_scale(problem);
   strip.for_each_row([&](int r, Index head, Index row) {
     const Real factor =
-        finish_row(problem, results, strip, head, row, {softmax.largest[r], softmax.total[r]});
+        finish_row(problem, results, strip, head, row, {softmax.row_max[r], softmax.row_sum[r]});
     store_row(softmax.sums[r], factor * keep_scale, problem.value_features(), results.output.dtype,
               query_row(results.output, strip, head, row));
   });
@@ -43,7 +43,7 @@ class DenseWorker {
                        ? pieces
                        : RunningSoftmax::take(scratch_, shape_.strips, shape_.rows,
                                               problem.value_features())),
-        scorer_(problem, scratch_, lookahead_),
+        scorer_(problem, scratch_, prefetcher_),
         values_(scratch_, problem.value_features()),
         weights_(take_matrix(scratch_, shape_.rows, kTile)),
         paired_weights_(scratch_, kTile) {
@@ -68,7 +68,7 @@ class DenseWorker {
           const KeyRows values = tile_rows(problem_.value, first, column);
           scorer_.enter(first, column, values);
           values_.load(values, block.count == 1 && first.rows() <= kProductRows);
-          look_past(column, block, task);
+          prefetch_past(column, block, task);
         },
         [&](int s, const VisibleTile& tile, const TileBits& bits) {
           scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
@@ -82,23 +82,24 @@ class DenseWorker {
 
  private:
   // Threads take runs of tasks, so the next one is likely to be this worker's.
-  void look_past(Index column, const Block& block, Index task) {
-    if (!lookahead_.worthwhile()) return;
-    const auto want_tile = [&](const Strip& strip, Index wanted) {
-      lookahead_.want_keys(problem_.key, strip, wanted);
-      lookahead_.want_keys(problem_.value, strip, wanted);
+  void prefetch_past(Index column, const Block& block, Index task) {
+    if (!prefetcher_.worthwhile()) return;
+    const auto request_tile = [&](const Strip& strip, Index tile_column) {
+      prefetcher_.request_keys(problem_.key, strip, tile_column);
+      prefetcher_.request_keys(problem_.value, strip, tile_column);
     };
     if (column + 1 < block.columns.end && !scorer_.fetches_as_it_goes()) {
-      want_tile(block.strips[0], column + 1);
+      request_tile(block.strips[0], column + 1);
     }
     if (column + 2 == block.columns.end || block.columns.end == 1) {
-      for (int s = 0; s < block.count; ++s) lookahead_.want_rows(results_.output, block.strips[s]);
+      for (int s = 0; s < block.count; ++s)
+        prefetcher_.request_rows(results_.output, block.strips[s]);
     }
     if (column + 1 == block.columns.end && task + 1 < schedule_.tasks()) {
       Block next;
       schedule_.describe(task + 1, next);
-      want_tile(next.strips[0], next.columns.first);
-      for (int s = 0; s < next.count; ++s) lookahead_.want_rows(problem_.query, next.strips[s]);
+      request_tile(next.strips[0], next.columns.first);
+      for (int s = 0; s < next.count; ++s) prefetcher_.request_rows(problem_.query, next.strips[s]);
     }
   }
 
@@ -120,7 +121,7 @@ class DenseWorker {
     }
     weighted_sums<Update::kRescale>(as_is(paired_weights_.along_rows(weights_, bits.count)),
                                     values_.rows(), problem_.value_features(), bits, softmax.sums,
-                                    lookahead_, rescale);
+                                    prefetcher_, rescale);
   }
 
   const Problem& problem_;
@@ -129,7 +130,7 @@ class DenseWorker {
   const ForwardSchedule& schedule_;
   const BlockShape shape_;
   Scratch scratch_;
-  Lookahead lookahead_{problem_};
+  Prefetcher prefetcher_{problem_};
   const RunningSoftmax softmaxes_;
   Scorer scorer_;
   StackedTile values_;

@@ -1,10 +1,10 @@
-// Dropout as a hash of (seed, batch, head, query, key). fasterattn/_dropout.py defines it.
+// Dropout as a hash of (seed, batch, head, query, key). `dropout_factors` in Python defines it.
 #pragma once
 
 #include <initializer_list>
 
+#include "plan/strips.h"
 #include "simd/vector.h"
-#include "strips.h"
 
 namespace fasterattn {
 namespace {
@@ -18,7 +18,7 @@ class Dropout {
 
   void start(const Problem& problem, const Strip& strip) {
     if (problem.dropout_p == 0) return;
-    threshold_ = static_cast<std::int32_t>(problem.dropout_p * (1 << kDrawBits));
+    drop_threshold_ = static_cast<std::int32_t>(problem.dropout_p * (1 << kDrawBits));
     const Sequence& sequence = strip.sequence;
     strip.for_each_row([&](int r, Index head, Index row) {
       const auto row_word = [&](std::uint64_t seed) {
@@ -63,11 +63,11 @@ class Dropout {
 
   FASTERATTN_INLINE Integers keeps_steps(int r, Words steps) const {
     const Words word = (scramble(steps + before_[r]) + after_[r]) * kSecondMultiplier;
-    return __builtin_convertvector(word >> (32 - kDrawBits), Integers) >= threshold_;
+    return __builtin_convertvector(word >> (32 - kDrawBits), Integers) >= drop_threshold_;
   }
 
   std::uint32_t before_[kTile], after_[kTile];
-  std::int32_t threshold_;
+  std::int32_t drop_threshold_;
 };
 
 }  // namespace

@@ -1,9 +1,9 @@
 // Matrices of Real in scratch, and the copies between them and the caller's tensors.
 #pragma once
 
-#include "scratch.h"
+#include "plan/strips.h"
+#include "runtime/scratch.h"
 #include "simd/memory.h"
-#include "strips.h"
 
 namespace fasterattn {
 namespace {

@@ -82,10 +82,10 @@ void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Rea
 
 // result[r][j] = scale * dot(rows[r], key j). Where the bit is clear, the result is undefined.
 inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, Real scale,
-                          Matrix result, Lookahead& lookahead) {
+                          Matrix result, Prefetcher& prefetcher) {
   if (tile.in_place()) {
     return with_operand_type(tile.keys().dtype, [&](auto element) {
-      dot_in_place<decltype(element)>(rows, tile, bits, scale, result, lookahead.worthwhile());
+      dot_in_place<decltype(element)>(rows, tile, bits, scale, result, prefetcher.worthwhile());
     });
   }
   const Index width = tile.keys().width, depth = ceil_div(width, kPack);
@@ -101,7 +101,7 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
                               {result[group.first] + first, result.stride},
                               count,
                               &factor,
-                              lookahead.take(count)};
+                              prefetcher.take(count)};
         multiply<update>(product, group.rows, (end - first + kLanes - 1) / kLanes);
       }
     }
@@ -123,7 +123,7 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
 // weight must be 0.
 template <Update kUpdate>
 void weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bits, Matrix result,
-                   Lookahead& lookahead, const Real* factors = nullptr) {
+                   Prefetcher& prefetcher, const Real* factors = nullptr) {
   const RowGroups groups(bits);
   for (Index at = 0; at < width; at += kPanel) {
     const int vectors = static_cast<int>(ceil_div(smaller<Index>(width - at, kPanel), kLanes));
@@ -135,7 +135,7 @@ void weighted_sums(Scalars weights, Matrix rows, Index width, const TileBits& bi
           {result[group.first] + at, result.stride},
           depth,
           factors ? factors + group.first : nullptr,
-          lookahead.take(depth)};
+          prefetcher.take(depth)};
       multiply<kUpdate>(product, group.rows, vectors);
     }
   }

@@ -4,8 +4,8 @@
 // operand of a 64 x 64 x 64 product is 16 KB, and stays in the first-level cache.
 #pragma once
 
-#include "kernel/lookahead.h"
 #include "kernel/matrix.h"
+#include "kernel/prefetcher.h"
 
 namespace fasterattn {
 namespace {

@@ -38,25 +38,25 @@ class StripRows {
 
 class Scorer {
  public:
-  Scorer(const Problem& problem, Scratch& scratch, Lookahead& lookahead)
-      : problem_(problem), lookahead_(lookahead), keys_(scratch, problem.features()) {}
+  Scorer(const Problem& problem, Scratch& scratch, Prefetcher& prefetcher)
+      : problem_(problem), prefetcher_(prefetcher), keys_(scratch, problem.features()) {}
 
   // Makes the keys of `column` the ones to score against. The caller will read `values` next.
   void enter(const Strip& strip, Index column, const KeyRows& values = {}) {
     keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column), values);
   }
 
-  // If so, the next column's keys and values need no lookahead.
+  // If so, the next column's keys and values need no prefetching.
   bool fetches_as_it_goes() const { return keys_.in_place(); }
 
-  // Fills kTile columns of `scores`, with -inf for hidden keys. Under a softcap, `slopes` (if
-  // given) receives the derivative of the capping.
+  // Fills kTile columns of `scores`, with -inf for hidden keys. Under a softcap,
+  // `softcap_derivative` (if given) receives the derivative of each capped score.
   void score(const Strip& strip, const StripRows& queries, const VisibleTile& tile,
-             const TileBits& bits, Matrix scores, Matrix slopes = {}) {
-    if (tile.biased) lookahead_.want_scores(problem_.bias, strip, tile.column);
+             const TileBits& bits, Matrix scores, Matrix softcap_derivative = {}) {
+    if (tile.biased) prefetcher_.request_scores(problem_.bias, strip, tile.column);
     dot_with_keys(queries.operand(), keys_, bits, static_cast<Real>(problem_.scale), scores,
-                  lookahead_);
-    if (problem_.softcap != 0) cap(bits.count, scores, slopes);
+                  prefetcher_);
+    if (problem_.softcap != 0) cap(bits.count, scores, softcap_derivative);
     if (problem_.alibi_slopes) subtract_distances(strip, tile.column * kTile, scores);
     if (tile.biased) {
       with_floating_type(problem_.bias.dtype, [&](auto element) {
@@ -77,7 +77,7 @@ class Scorer {
   }
 
  private:
-  void cap(int rows, Matrix scores, Matrix slopes) const {
+  void cap(int rows, Matrix scores, Matrix softcap_derivative) const {
     const auto softcap = static_cast<Real>(problem_.softcap);
     for (int r = 0; r < rows; ++r) {
       for (int at = 0; at < kTile; at += kLanes) {
@@ -85,19 +85,20 @@ class Scorer {
         // Under a huge cap the quotient underflows, and the score is unchanged.
         const Integers negligible = magnitude(squashed) < std::numeric_limits<Real>::epsilon();
         store(scores[r] + at, negligible ? score : squashed * softcap);
-        if (slopes.data) store(slopes[r] + at, multiply_add(-squashed, squashed, splat(1)));
+        if (softcap_derivative.data)
+          store(softcap_derivative[r] + at, multiply_add(-squashed, squashed, splat(1)));
       }
     }
   }
 
   void subtract_distances(const Strip& strip, Index first_key, Matrix scores) const {
     strip.for_each_row([&](int r, Index head, Index row) {
-      const Real slope = *problem_.alibi_slopes.at<Real>(head);
+      const Real alibi_slope = *problem_.alibi_slopes.at<Real>(head);
       const auto ahead = static_cast<Real>(first_key - row - strip.sequence.query_offset);
       FASTERATTN_UNROLL
       for (int at = 0; at < kTile; at += kLanes) {
         const Vec distance = magnitude(lane_numbers<Real>() + static_cast<Real>(at) + ahead);
-        store(scores[r] + at, load(scores[r] + at) - slope * distance);
+        store(scores[r] + at, load(scores[r] + at) - alibi_slope * distance);
       }
     });
   }
@@ -117,7 +118,7 @@ class Scorer {
   }
 
   const Problem& problem_;
-  Lookahead& lookahead_;
+  Prefetcher& prefetcher_;
   DottedTile keys_;
 };
 

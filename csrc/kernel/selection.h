@@ -144,17 +144,17 @@ class Selector {
 
   // A value that exactly the top k candidates and their ties reach. All of them reach `low`.
   Real find_threshold(Real low, Real spread) {
-    Vec largest = splat(kLowest), negated_least = largest;
+    Vec max_lanes = splat(kLowest), negated_least = max_lanes;
     LaneBits unrankable = 0;
     for (Index at = 0; at < kept_.count; at += kLanes) {
       const Vec score = load(kept_.scores + at);
-      largest = larger(largest, score);
+      max_lanes = larger(max_lanes, score);
       negated_least = larger(negated_least, score == -kInfinity ? score : -score);
       unrankable |= not_below(score, splat(kInfinity));
     }
     if (unrankable) return low;
-    low = -reduce<Largest>(negated_least);
-    Real high = reduce<Largest>(largest);
+    low = -reduce<Max>(negated_least);
+    Real high = reduce<Max>(max_lanes);
     if (low == high) return low;
 
     // `reach_low` candidates reach `low`, at least k; `reach_high`, fewer, reach `ceiling`.
@@ -180,7 +180,7 @@ class Selector {
   }
 
   // Where in the bracket to count next: just past the k-th, seen from the nearer end, so that the
-  // far end moves too.
+  // other end moves too.
   Real share_below_kth(Index reach_low, Index reach_high) const {
     const auto inside = static_cast<Real>(reach_low - reach_high);
     const auto below = static_cast<Real>(reach_low - k_);
@@ -211,7 +211,7 @@ class Selector {
       for (Index n = 0; n < count; ++n) reached_by -= splat(inside[n]) >= score;
       best = larger(best, reached_by >= static_cast<Integer>(rank) ? score : splat(-kInfinity));
     }
-    return reduce<Largest>(best);
+    return reduce<Max>(best);
   }
 
   const Index k_;

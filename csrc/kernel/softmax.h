@@ -10,61 +10,60 @@ namespace fasterattn {
 namespace {
 
 struct RowStatistics {
-  Real largest;  // kLowest rather than -inf for an empty row, so that subtracting it gives no NaN
-  Real total;    // of exp(score - largest)
+  Real row_max;  // kLowest rather than -inf for an empty row, so that subtracting it gives no NaN
+  Real row_sum;  // of exp(score - row_max)
   Real threshold = kLowest;
 };
 
-// Adds the sink and records the statistics. Returns what turns the row's exp(score - largest) into
+// Adds the sink and records the statistics. Returns what turns the row's exp(score - row_max) into
 // weights: 0 if it is empty.
 FASTERATTN_INLINE Real finish_row(const Problem& problem, const Results& results,
                                   const Strip& strip, Index head, Index row,
                                   RowStatistics statistics) {
-  Real rescale = statistics.total == 0 ? 0 : 1;
+  Real rescale = statistics.row_sum == 0 ? 0 : 1;
   if (problem.sinks) {
-    const Real sink = *problem.sinks.at<Real>(head), largest = larger(statistics.largest, sink);
-    rescale *= exp_nonpositive(statistics.largest - largest);
-    statistics.total = statistics.total * rescale + exp_nonpositive(sink - largest);
-    statistics.largest = largest;
+    const Real sink = *problem.sinks.at<Real>(head), row_max = larger(statistics.row_max, sink);
+    rescale *= exp_nonpositive(statistics.row_max - row_max);
+    statistics.row_sum = statistics.row_sum * rescale + exp_nonpositive(sink - row_max);
+    statistics.row_max = row_max;
   }
   if (results.statistics) {
     const auto entry = [&](Statistic which) -> Real& {
       return *results.statistics.at<Real>(strip.sequence.batch, head, which,
                                           strip.sequence.query_start + row);
     };
-    entry(kLargest) = statistics.largest;
-    entry(kTotal) = statistics.total;
+    entry(kRowMax) = statistics.row_max;
+    entry(kRowSum) = statistics.row_sum;
     entry(kThreshold) = statistics.threshold;
   }
-  return statistics.total == 0 ? 0 : rescale / statistics.total;
+  return statistics.row_sum == 0 ? 0 : rescale / statistics.row_sum;
 }
 
-// Replaces `count` scores, padded with -inf to whole vectors, by exp(score - largest), or by 0 if
+// Replaces `count` scores, padded with -inf to whole vectors, by exp(score - row_max), or by 0 if
 // they are below the threshold.
 inline RowStatistics exponentiate_row(Real* scores, Index count, Real threshold) {
-  Vec largest_lanes = splat(kLowest);
-  for (Index at = 0; at < count; at += kLanes)
-    largest_lanes = larger(load(scores + at), largest_lanes);
-  const Real largest = reduce<Largest>(largest_lanes);
-  Vec total{};
+  Vec max_lanes = splat(kLowest);
+  for (Index at = 0; at < count; at += kLanes) max_lanes = larger(load(scores + at), max_lanes);
+  const Real row_max = reduce<Max>(max_lanes);
+  Vec row_sum{};
   for (Index at = 0; at < count; at += kLanes) {
     const Vec score = load(scores + at);
-    const Vec weight = score < threshold ? Vec{} : exp_nonpositive(score - largest);
+    const Vec weight = score < threshold ? Vec{} : exp_nonpositive(score - row_max);
     store(scores + at, weight);
-    total += weight;
+    row_sum += weight;
   }
-  return {largest, reduce<Sum>(total), threshold};
+  return {row_max, reduce<Sum>(row_sum), threshold};
 }
 
-// Calls `use(at, exp(scores[at...] - largest))` along the first kKeys of one row of a tile.
+// Calls `use(at, exp(scores[at...] - row_max))` along the first kKeys of one row of a tile.
 template <int kKeys = kTile, class Use>
-FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real largest, const Use& use) {
+FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real row_max, const Use& use) {
   constexpr int kWays = std::min(kExpWays, kKeys / kLanes);
   FASTERATTN_UNROLL
   for (int at = 0; at < kKeys; at += kWays * kLanes) {
     Vec weights[kWays];
     FASTERATTN_UNROLL
-    for (int n = 0; n < kWays; ++n) weights[n] = load(scores + at + n * kLanes) - largest;
+    for (int n = 0; n < kWays; ++n) weights[n] = load(scores + at + n * kLanes) - row_max;
     exp_nonpositive(weights);
     FASTERATTN_UNROLL
     for (int n = 0; n < kWays; ++n) use(at + n * kLanes, weights[n]);
@@ -73,9 +72,9 @@ FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real largest, c
 
 // A strip's softmax over the tiles so far, and the sums of values under those weights.
 struct RunningSoftmax {
-  // One of each for each row, padded to whole vectors. `lost` is what rounding took from `total`:
-  // after one dominant key, every later tile would otherwise be rounded away.
-  Real *largest, *total, *lost;
+  // One of each for each row, padded to whole vectors. `compensation` is what rounding took
+  // from `row_sum`: after one dominant key, every later tile would otherwise be rounded away.
+  Real *row_max, *row_sum, *compensation;
   Matrix sums;
 
   static RunningSoftmax take(Scratch& scratch, Index strips, int rows, Index width) {
@@ -86,44 +85,44 @@ struct RunningSoftmax {
   // The n-th of those that were taken together.
   RunningSoftmax nth(Index n, int rows) const {
     const Index first = n * padded(rows);
-    return {largest + first, total + first, lost + first, {sums[n * rows], sums.stride}};
+    return {row_max + first, row_sum + first, compensation + first, {sums[n * rows], sums.stride}};
   }
 
   void reset(int rows, Index width) const {
-    fill(largest, rows, kLowest);
-    fill(total, rows, 0);
-    fill(lost, rows, 0);
+    fill(row_max, rows, kLowest);
+    fill(row_sum, rows, 0);
+    fill(compensation, rows, 0);
     clear(sums, rows, width);
   }
 
-  // Replaces a tile's scores by exp(score - largest), given that none past the first kKeys is
-  // visible. `rescale` receives, for each row, what brings its sums to the new largest score.
+  // Replaces a tile's scores by exp(score - row_max), given that none past the first kKeys is
+  // visible. `rescale` receives, for each row, what brings its sums to the new row_max.
   template <int kKeys>
   void update(Matrix scores, int rows, Real* rescale) const {
     // Three passes: within one, rows are independent, and the processor overlaps them.
     for (int first = 0; first < rows; first += kLanes) {
-      const Vec before = load(largest + first);
-      const auto lanes = [&](int r) { return largest_lanes<kKeys>(scores[r]); };
-      const Vec after = larger(reduce_rows<Largest>(first, rows, lanes), before);
-      store(largest + first, after);
+      const Vec before = load(row_max + first);
+      const auto lanes = [&](int r) { return max_lanes<kKeys>(scores[r]); };
+      const Vec after = larger(reduce_rows<Max>(first, rows, lanes), before);
+      store(row_max + first, after);
       store(rescale + first, exp_nonpositive(before - after));
     }
     Vec added[kTile];
-    for (int r = 0; r < rows; ++r) added[r] = exponentiate<kKeys>(scores[r], largest[r]);
+    for (int r = 0; r < rows; ++r) added[r] = exponentiate<kKeys>(scores[r], row_max[r]);
     for (int first = 0; first < rows; first += kLanes) {
-      add_to_total(first, load(rescale + first),
-                   reduce_rows<Sum>(first, rows, [&](int r) { return added[r]; }));
+      add_to_row_sum(first, load(rescale + first),
+                     reduce_rows<Sum>(first, rows, [&](int r) { return added[r]; }));
     }
   }
 
   // Takes in the same rows' softmax over other keys.
   void merge(const RunningSoftmax& other, int rows, Index width) const {
     for (int first = 0; first < rows; first += kLanes) {
-      const Vec both = larger(load(largest + first), load(other.largest + first));
-      const Vec mine = exp_nonpositive(load(largest + first) - both);
-      const Vec theirs = exp_nonpositive(load(other.largest + first) - both);
-      store(largest + first, both);
-      add_to_total(first, mine, load(other.total + first) * theirs);
+      const Vec both = larger(load(row_max + first), load(other.row_max + first));
+      const Vec mine = exp_nonpositive(load(row_max + first) - both);
+      const Vec theirs = exp_nonpositive(load(other.row_max + first) - both);
+      store(row_max + first, both);
+      add_to_row_sum(first, mine, load(other.row_sum + first) * theirs);
       for (int n = 0; n < smaller(kLanes, rows - first); ++n) {
         Real* row = sums[first + n];
         for (Index at = 0; at < width; at += kLanes) {
@@ -134,12 +133,12 @@ struct RunningSoftmax {
   }
 
  private:
-  // total = total * factor + added, by Kahan's summation.
-  FASTERATTN_INLINE void add_to_total(int first, Vec factor, Vec added) const {
-    const Vec before = load(total + first) * factor;
-    const Vec step = multiply_add(load(lost + first), factor, added), after = before + step;
-    store(total + first, after);
-    store(lost + first, step - (after - before));
+  // row_sum = row_sum * factor + added, by Kahan's summation.
+  FASTERATTN_INLINE void add_to_row_sum(int first, Vec factor, Vec added) const {
+    const Vec before = load(row_sum + first) * factor;
+    const Vec step = multiply_add(load(compensation + first), factor, added), after = before + step;
+    store(row_sum + first, after);
+    store(compensation + first, step - (after - before));
   }
 
   // Lane n combines the lanes of `row(first + n)`, for the rows before `end`.
@@ -152,7 +151,7 @@ struct RunningSoftmax {
   }
 
   template <int kKeys>
-  static FASTERATTN_INLINE Vec largest_lanes(const Real* row) {
+  static FASTERATTN_INLINE Vec max_lanes(const Real* row) {
     Vec lanes = load(row);
     FASTERATTN_UNROLL
     for (int at = kLanes; at < kKeys; at += kLanes) lanes = larger(lanes, load(row + at));
@@ -160,9 +159,9 @@ struct RunningSoftmax {
   }
 
   template <int kKeys>
-  static FASTERATTN_INLINE Vec exponentiate(Real* row, Real shift) {
+  static FASTERATTN_INLINE Vec exponentiate(Real* row, Real row_max_so_far) {
     Vec sum;
-    exponentiate_tile_row<kKeys>(row, shift, [&](int at, Vec weight) {
+    exponentiate_tile_row<kKeys>(row, row_max_so_far, [&](int at, Vec weight) {
       store(row + at, weight);
       sum = at == 0 ? weight : sum + weight;
     });

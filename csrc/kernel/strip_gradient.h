@@ -12,9 +12,9 @@ struct StripGradient {
   Pairs query_pairs, output_grad_pairs;
   Matrix stacked_queries, stacked_output_grads;
   Matrix query_grads;
-  Real largest[kTile], reciprocal[kTile], threshold[kTile];
-  Real mean_grad[kTile];  // dO . O, the mean of dO . V under the weights
-  Real rounding[kTile];   // how far two orders of summing that can differ
+  Real row_max[kTile], inverse_row_sum[kTile], threshold[kTile];
+  Real delta[kTile];     // dO . O, the mean of dO . V under the weights
+  Real rounding[kTile];  // how far two orders of summing that can differ
   Real lse_grad[kTile];
   Dropout dropout;
   bool started;
@@ -49,10 +49,10 @@ struct StripGradient {
         dot += terms;
         size += magnitude(terms);
       }
-      mean_grad[r] = reduce<Sum>(dot);
+      delta[r] = reduce<Sum>(dot);
       rounding[r] = reduce<Sum>(size) * 8 * std::numeric_limits<Real>::epsilon();
-      largest[r] = saved(kLargest);
-      reciprocal[r] = saved(kTotal) == 0 ? 0 : 1 / saved(kTotal);
+      row_max[r] = saved(kRowMax);
+      inverse_row_sum[r] = saved(kRowSum) == 0 ? 0 : 1 / saved(kRowSum);
       threshold[r] = saved(kThreshold);
       lse_grad[r] = gradients.lse ? *query_row<Real>(gradients.lse, strip, head, row) : 0;
     });

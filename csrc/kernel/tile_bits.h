@@ -1,8 +1,8 @@
 // Which keys of a tile each row of a strip sees, and the walk over a block's visible tiles.
 #pragma once
 
+#include "plan/visibility.h"
 #include "simd/memory.h"
-#include "visibility.h"
 
 namespace fasterattn {
 namespace {
@@ -21,9 +21,9 @@ struct TileBits {
   }
 
   int population() const {
-    int total = 0;
-    for (int r = 0; r < count; ++r) total += count_bits(rows[r]);
-    return total;
+    int set_bits = 0;
+    for (int r = 0; r < count; ++r) set_bits += count_bits(rows[r]);
+    return set_bits;
   }
 
   // For each of the first `keys` keys, the rows that see it.

@@ -76,9 +76,9 @@ FASTERATTN_INLINE Real exp_nonpositive(Real x) { return exp_nonpositive(splat(x)
 FASTERATTN_INLINE Vec tanh(Vec x) {
   const auto [whole, rest] = split_exponent(magnitude(x) * -2);
   const Vec power = times_power(splat(1), whole);
-  Vec slope[1];
-  polynomial(kPowerSeries.terms, {rest}, slope);
-  const Vec less_one = multiply_add(slope[0] * rest, power, power - 1);
+  Vec series[1];
+  polynomial(kPowerSeries.terms, {rest}, series);
+  const Vec less_one = multiply_add(series[0] * rest, power, power - 1);
   const Vec negative = less_one / (less_one + 2);
   return x < 0 ? negative : -negative;
 }

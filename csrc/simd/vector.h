@@ -55,7 +55,7 @@ FASTERATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
 struct Sum {
   FASTERATTN_INLINE Vec operator()(Vec a, Vec b) const { return a + b; }
 };
-struct Largest {
+struct Max {
   FASTERATTN_INLINE Vec operator()(Vec a, Vec b) const { return larger(a, b); }
 };
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "dispatch.h"
-#include "scratch.h"
+#include "runtime/scratch.h"
 
 namespace fasterattn {
 namespace {

@@ -1,4 +1,4 @@
-#include "visibility.h"
+#include "plan/visibility.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "strips.h"
+#include "plan/strips.h"
 
 #include <algorithm>
 

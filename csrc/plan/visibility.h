@@ -1,8 +1,8 @@
 // Finds the tiles that a strip must visit, given the window, the mask and the bias together.
 #pragma once
 
-#include "strips.h"
-#include "tile_list.h"
+#include "plan/strips.h"
+#include "plan/tile_list.h"
 
 namespace fasterattn {
 

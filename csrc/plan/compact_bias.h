@@ -2,7 +2,7 @@
 // several cache lines for each one that a tile uses, and again for every head and batch entry.
 #pragma once
 
-#include "scratch.h"
+#include "runtime/scratch.h"
 
 namespace fasterattn {
 

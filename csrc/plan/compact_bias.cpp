@@ -1,8 +1,8 @@
-#include "compact_bias.h"
+#include "plan/compact_bias.h"
 
 #include <algorithm>
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 namespace fasterattn {
 namespace {

@@ -2,13 +2,15 @@
 // classified into it, once for all the batch entries, heads and rows that share it.
 #pragma once
 
-#include "scratch.h"
+#include "runtime/scratch.h"
 
 namespace fasterattn {
 
-// A tile's kind is one of these, or the index of its pattern of bits.
+// A tile's kind is one of these, or the index of its pattern of bits. Full and empty have the same
+// numbers in Python and in the Triton kernels.
 constexpr std::int32_t kFullTile = -1;   // hides nothing and adds nothing
-constexpr std::int32_t kMixedTile = -2;  // the tensor must be read
+constexpr std::int32_t kEmptyTile = -2;  // hides everything, and so is never listed
+constexpr std::int32_t kMixedTile = -3;  // the tensor must be read
 
 struct Tile {
   Index column;  // kUnbounded if there is none

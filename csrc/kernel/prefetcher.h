@@ -31,9 +31,9 @@ FASTERATTN_INLINE void fetch_row(const KeyRows& rows, Index key) {
   }
 }
 
-class Lookahead {
+class Prefetcher {
  public:
-  explicit Lookahead(const Problem& problem)
+  explicit Prefetcher(const Problem& problem)
       : worthwhile_(
             problem.query.size[0] *
                 (problem.heads() * problem.queries() + problem.key_heads() * problem.keys()) *
@@ -43,54 +43,54 @@ class Lookahead {
   // Whether the operands may be beyond the second-level cache.
   bool worthwhile() const { return worthwhile_; }
 
-  // Queues `rows` runs of `bytes` each, `stride` bytes apart. The oldest wish gives way if need be.
-  void want(const void* first, Index stride, Index rows, Index bytes) {
+  // Queues `rows` runs of `bytes` each, `stride` bytes apart. A full queue drops its oldest.
+  void request(const void* first, Index stride, Index rows, Index bytes) {
     if (rows <= 0 || bytes <= 0) return;
     const auto address = reinterpret_cast<std::uintptr_t>(first);
     const Index lines = ceil_div(bytes, kCacheLine);
     if (end_ - next_ == kCapacity) ++next_;
-    Wish& wish = wishes_[end_++ % kCapacity];
+    Request& entry = queue_[end_++ % kCapacity];
     if (stride <= bytes) {
-      wish = {address, kCacheLine, ceil_div(stride * (rows - 1) + bytes, kCacheLine), 0, 1, 0};
+      entry = {address, kCacheLine, ceil_div(stride * (rows - 1) + bytes, kCacheLine), 0, 1, 0};
     } else if (lines >= kTile / 2) {
-      wish = {address, kCacheLine, lines, stride, rows, 0};
+      entry = {address, kCacheLine, lines, stride, rows, 0};
     } else {
-      wish = {address, stride, rows, kCacheLine, lines, 0};
+      entry = {address, stride, rows, kCacheLine, lines, 0};
     }
   }
 
   // A tile's rows of a tensor that is indexed like the keys, if the sequence has that column.
-  void want_keys(const View& tensor, const Strip& strip, Index column) {
+  void request_keys(const View& tensor, const Strip& strip, Index column) {
     const Sequence& sequence = strip.sequence;
     if (column >= sequence.columns()) return;
-    want(tensor.at(sequence.batch, strip.key_head, sequence.key_start + column * kTile),
-         tensor.stride[2], sequence.keys_in(column), tensor.size[3] * tensor.stride[3]);
+    request(tensor.at(sequence.batch, strip.key_head, sequence.key_start + column * kTile),
+            tensor.stride[2], sequence.keys_in(column), tensor.size[3] * tensor.stride[3]);
   }
 
   // The strip's rows of a tensor that is indexed like the query.
-  void want_rows(const View& tensor, const Strip& strip) {
+  void request_rows(const View& tensor, const Strip& strip) {
     const Sequence& sequence = strip.sequence;
-    want(tensor.at(sequence.batch, strip.first_head, sequence.query_start + strip.first_row),
-         tensor.stride[2], strip.rows_per_head, tensor.size[3] * tensor.stride[3]);
+    request(tensor.at(sequence.batch, strip.first_head, sequence.query_start + strip.first_row),
+            tensor.stride[2], strip.rows_per_head, tensor.size[3] * tensor.stride[3]);
   }
 
   // A tile of a tensor that is indexed like the scores.
-  void want_scores(const View& tensor, const Strip& strip, Index column) {
-    want(tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head, strip.first_row,
-                   column * kTile),
-         tensor.stride[2], strip.rows_per_head,
-         smaller<Index>(tensor.stride[3], kCacheLine) * kTile);
+  void request_scores(const View& tensor, const Strip& strip, Index column) {
+    request(tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head, strip.first_row,
+                      column * kTile),
+            tensor.stride[2], strip.rows_per_head,
+            smaller<Index>(tensor.stride[3], kCacheLine) * kTile);
   }
 
   // The next `count` lines to fetch; with nothing queued, one that is in the cache already.
   Lines take(Index count) {
     if (next_ == end_) return {reinterpret_cast<std::uintptr_t>(this), 0};
-    Wish& wish = wishes_[next_ % kCapacity];
-    const Lines lines{wish.address + wish.done * wish.stride, wish.stride};
-    if ((wish.done += count) >= wish.length) {
-      wish.done = 0;
-      wish.address += wish.run_stride;
-      if (--wish.runs == 0) ++next_;
+    Request& entry = queue_[next_ % kCapacity];
+    const Lines lines{entry.address + entry.done * entry.stride, entry.stride};
+    if ((entry.done += count) >= entry.length) {
+      entry.done = 0;
+      entry.address += entry.run_stride;
+      if (--entry.runs == 0) ++next_;
     }
     return lines;
   }
@@ -100,7 +100,7 @@ class Lookahead {
   static constexpr unsigned kCapacity = 32;
 
   // `runs` runs of `length` lines, along whichever axis makes them long.
-  struct Wish {
+  struct Request {
     std::uintptr_t address;
     Index stride, length;
     Index run_stride, runs;
@@ -108,7 +108,7 @@ class Lookahead {
   };
 
   const bool worthwhile_;
-  Wish wishes_[kCapacity];
+  Request queue_[kCapacity];
   unsigned next_ = 0, end_ = 0;
 };
 

@@ -1,8 +1,8 @@
 // Which blocks make up each thread's tasks.
 #pragma once
 
-#include "scratch.h"
-#include "strips.h"
+#include "plan/strips.h"
+#include "runtime/scratch.h"
 
 namespace fasterattn {
 
@@ -17,7 +17,7 @@ class ForwardSchedule {
  public:
   // If `may_split_keys`, a short sequence with many keys becomes `pieces()` consecutive tasks, each
   // with the same single strip and its own range of columns.
-  ForwardSchedule(const Problem& problem, BlockShape largest, bool may_split_keys);
+  ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys);
 
   Index tasks() const { return tasks_; }
   Index pieces() const { return pieces_; }
@@ -47,7 +47,7 @@ class ForwardSchedule {
 // recomputed, and the order of every sum is fixed by the thread count.
 class BackwardSchedule {
  public:
-  BackwardSchedule(const Problem& problem, const View& bias_grad, BlockShape largest);
+  BackwardSchedule(const Problem& problem, const View& bias_grad, BlockShape limit);
 
   Index rounds() const { return parts_; }
   Index tasks() const { return sequence_units_ * head_units_ * parts_; }

@@ -1,9 +1,11 @@
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <exception>
+
+#include "runtime/threads.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -14,6 +16,8 @@ namespace fasterattn {
 struct TaskQueue {
   Index count;
   int threads;
+  void (*drain)(const void*, TaskQueue&);
+  const void* context;
   std::atomic<Index> next{0};
   std::atomic<bool> failed{false};
   std::exception_ptr failure{};
@@ -48,6 +52,16 @@ class KernelFloatingPoint {
 #endif
 };
 
+void guarded_drain(void* task_queue) noexcept {
+  TaskQueue& queue = *static_cast<TaskQueue*>(task_queue);
+  KernelFloatingPoint state;
+  try {
+    queue.drain(queue.context, queue);
+  } catch (...) {
+    if (!queue.failed.exchange(true)) queue.failure = std::current_exception();
+  }
+}
+
 }  // namespace
 
 bool take_tasks(TaskQueue& queue, Index& first, Index& end) {
@@ -62,33 +76,14 @@ bool take_tasks(TaskQueue& queue, Index& first, Index& end) {
 
 void drain_in_parallel(int threads, Index tasks, void (*drain)(const void*, TaskQueue&),
                        const void* context) {
-  TaskQueue queue{tasks, threads};
-  const auto guarded_drain = [&] {
-    KernelFloatingPoint state;
-    try {
-      drain(context, queue);
-    } catch (...) {
-      if (!queue.failed.exchange(true)) queue.failure = std::current_exception();
-    }
-  };
+  TaskQueue queue{tasks, threads, drain, context};
   // One thread must stay clear of OpenMP, whose pool does not survive a fork.
   if (threads == 1 || tasks <= 1) {
-    guarded_drain();
+    guarded_drain(&queue);
   } else {
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads)
-#endif
-    guarded_drain();
+    share_among_threads(threads, guarded_drain, &queue);
   }
   if (queue.failure) std::rethrow_exception(queue.failure);
-}
-
-bool built_with_openmp() {
-#ifdef _OPENMP
-  return true;
-#else
-  return false;
-#endif
 }
 
 }  // namespace fasterattn

@@ -1,9 +1,9 @@
-#include "tile_list.h"
+#include "plan/tile_list.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 namespace fasterattn {
 namespace {
@@ -133,7 +133,7 @@ Tile TileList::seek(Index batch, Index head, Index tile_row, Index column) const
   const std::int32_t* end = columns_ + *ends_.at<Index>(batch, head, tile_row);
   const std::int32_t* found =
       std::lower_bound(columns_ + *begins_.at<Index>(batch, head, tile_row), end, column);
-  return found == end ? Tile{kUnbounded, kMixedTile} : Tile{*found, kinds_[found - columns_]};
+  return found == end ? Tile{kUnbounded, kEmptyTile} : Tile{*found, kinds_[found - columns_]};
 }
 
 }  // namespace fasterattn

@@ -1,4 +1,4 @@
-#include "schedule.h"
+#include "plan/schedule.h"
 
 #include <algorithm>
 #include <numeric>
@@ -40,10 +40,10 @@ int useful_threads(const Problem& problem) {
   return work < kLeastParallelWork ? 1 : problem.threads;
 }
 
-ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape largest, bool may_split_keys)
+ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys)
     : problem_(problem),
-      shape_(shrink_to_fit(problem, shrink_to_share(problem, largest))),
-      strip_rows_(largest.rows),
+      shape_(shrink_to_fit(problem, shrink_to_share(problem, limit))),
+      strip_rows_(limit.rows),
       common_cut_(cut(problem.queries())) {
   const Index sequences = sequence_count(problem);
   if (problem.query_starts) {
@@ -92,10 +92,9 @@ void ForwardSchedule::describe(Index task, Block& block) const {
       std::min(block.columns.end, window_columns(problem_, block.strips[block.count - 1]).end);
 }
 
-BackwardSchedule::BackwardSchedule(const Problem& problem, const View& bias_grad,
-                                   BlockShape largest)
+BackwardSchedule::BackwardSchedule(const Problem& problem, const View& bias_grad, BlockShape limit)
     : problem_(problem),
-      shape_(shrink_to_fit(problem, largest)),
+      shape_(shrink_to_fit(problem, limit)),
       sequence_units_(bias_grad ? bias_grad.size[0] : sequence_count(problem)),
       head_units_(bias_grad && bias_grad.size[1] == 1 ? 1 : problem.key_heads()) {
   const double sequences = problem.query_starts ? order_by_cost() : sequence_units_;
@@ -115,9 +114,9 @@ double BackwardSchedule::order_by_cost() {
   order_ = scratch_.take<Index>(sequence_units_);
   std::iota(order_, order_ + sequence_units_, 0);
   std::sort(order_, order_ + sequence_units_, [&](Index a, Index b) { return cost(a) > cost(b); });
-  double total = 0;
-  for (Index n = 0; n < sequence_units_; ++n) total += cost(n);
-  return total > 0 ? total / cost(order_[0]) : 1;
+  double total_cost = 0;
+  for (Index n = 0; n < sequence_units_; ++n) total_cost += cost(n);
+  return total_cost > 0 ? total_cost / cost(order_[0]) : 1;
 }
 
 }  // namespace fasterattn

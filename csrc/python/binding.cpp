@@ -7,9 +7,9 @@
 #include <limits>
 
 #include "dispatch.h"
-#include "parallel.h"
-#include "python_tensors.h"
-#include "scratch.h"
+#include "python/tensors.h"
+#include "runtime/scratch.h"
+#include "runtime/threads.h"
 
 namespace fasterattn {
 namespace {

@@ -30,6 +30,4 @@ void run_tasks(int threads, Index tasks, const MakeWorker& make_worker) {
   drain_in_parallel(threads, tasks, drain, &make_worker);
 }
 
-bool built_with_openmp();
-
 }  // namespace fasterattn

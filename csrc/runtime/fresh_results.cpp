@@ -1,9 +1,9 @@
-#include "fresh_results.h"
+#include "runtime/fresh_results.h"
 
 #include <algorithm>
 #include <cstring>
 
-#include "parallel.h"
+#include "runtime/parallel.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>

@@ -1,0 +1,46 @@
+// The pass that writes the weights [B, H, L, S], dense or top-k, before any dropout.
+#pragma once
+
+#include "kernel/row_pass.h"
+#include "kernel/softmax.h"
+
+namespace fasterattn {
+namespace {
+
+class WeightsWorker {
+ public:
+  explicit WeightsWorker(const RowPass& pass)
+      : problem_(pass.problem),
+        results_(pass.results),
+        scores_(pass, scratch_),
+        selector_(scratch_, problem_.top_k ? problem_.keys() : 0, problem_.top_k) {}
+
+  void operator()(Index task) {
+    const Strip& strip = scores_.compute(task);
+    const View& weights = results_.output;
+    strip.for_each_row([&](int r, Index head, Index row) {
+      const ScoreRow scores = scores_.row(r);
+      const Real threshold = problem_.top_k ? selector_.select(scores).threshold : kLowest;
+      const Real factor =
+          finish_row(problem_, results_, strip, head, row,
+                     exponentiate_row(scores.scores, scores.tiles * kTile, threshold));
+      for (Index column = 0, tile = 0; column < strip.sequence.columns(); ++column) {
+        const bool visible = tile < scores.tiles && scores.columns[tile] == column;
+        store_row(scores.scores + tile * kTile, visible ? factor : 0,
+                  strip.sequence.keys_in(column), weights.dtype,
+                  weights.at(strip.sequence.batch, head, row, column * kTile));
+        tile += visible;
+      }
+    });
+  }
+
+ private:
+  const Problem& problem_;
+  const Results& results_;
+  Scratch scratch_;
+  StripScores scores_;
+  Selector selector_;
+};
+
+}  // namespace
+}  // namespace fasterattn
