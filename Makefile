@@ -63,6 +63,8 @@ sanitize: build
 	CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
 	  $(BIN)/python tests/native/build_server.py build/sanitize
 	$(REMOTE) -k "not triton" --exitfirst --server build/sanitize/server
+	CXXFLAGS="-O1 -g1 -fsanitize=thread" \
+	  $(PYTEST) -q tests/native/test_thread_pool.py -k "test_scenario and not forks"
 
 # On x86-64 Linux; needs g++-aarch64-linux-gnu and qemu-user.
 emulate: build
@@ -75,7 +77,7 @@ emulate: build
 	$(REMOTE) -k "portable and (dtype or together)" --expect portable \
 	  --server "qemu-x86_64 -cpu Nehalem build/x86/server"
 
-# Needs clang, and its OpenMP runtime for the threads to be tested.
+# Needs clang. Without its OpenMP runtime, the build takes the kernels' own thread pool.
 clang: build
 	CXX=clang++ CXXFLAGS=-Werror $(BIN)/python tests/native/build_server.py build/clang
 	$(REMOTE) -k "not triton" --server build/clang/server

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import fasterattn
-from fasterattn._bench.report import Result, by_case, describe_shape, describe_time, misses_floor
+from fasterattn._bench.report import Result, by_case, describe_shape, describe_time
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("docs/performance.md", "README.md")
+PAGES = ("README.md", "docs/performance.md", "docs/appendix/benchmarks.md")
 HEADLINES = (
     "dense-forward-4x12x512x64",
     "causal-forward-4x12x512x64",
@@ -25,14 +25,10 @@ def load() -> list[Result]:
     return [result for file in files for result in json.loads(file.read_text())["results"]]
 
 
-def speedup(result: Result | None, with_floor: bool) -> str:
+def speedup(result: Result | None) -> str:
     if result is None:
         return ""
-    text = f"{result['speedup']:.{1 if result['speedup'] >= 10 else 2}f}x"
-    if with_floor and result["floor"] is not None:
-        text = f"{text} ({result['floor']:g})"
-        return f"**{text}**" if misses_floor(result) else text
-    return text
+    return f"{result['speedup']:.{1 if result['speedup'] >= 10 else 2}f}x"
 
 
 def table(results: list[Result], peers: list[str] | None = None) -> str:
@@ -47,7 +43,7 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
     for ours, *others in by_case(results):
         named = {result["contender"]: result for result in others}
         row = [ours["family"].removeprefix("AVX2 "), describe_shape(ours)]
-        row += [describe_time(ours["seconds"]), *(speedup(named.get(p), detailed) for p in peers)]
+        row += [describe_time(ours["seconds"]), *(speedup(named.get(p)) for p in peers)]
         if detailed:
             row.append(" / ".join(f"{r['peak_bytes'] / 2**20:.0f}" for r in (ours, *others)))
         if with_ceiling:
@@ -61,10 +57,19 @@ def headlines(results: list[Result]) -> str:
     return table(chosen, ["sdpa", "textbook"])
 
 
+def losses(results: list[Result]) -> str:
+    lost = [result for result in results if result["speedup"] < 1]
+    cases = {(result["suite"], result["case"]) for result in lost}
+    chosen = [result for result in results if (result["suite"], result["case"]) in cases]
+    return table(chosen, list(dict.fromkeys(result["contender"] for result in lost)))
+
+
 def with_figures(page: str, results: list[Result]) -> str:
     def block(found: re.Match[str]) -> str:
         if found[2] == "headlines":
             return found[1] + headlines(results)
+        if found[2] == "losses":
+            return found[1] + losses(results)
         return found[1] + table([result for result in results if result["suite"] == found[2]])
 
     return re.sub(r"(<!-- results: (\w+) -->\n)(?:\|.*\n)*", block, page)

@@ -6,12 +6,12 @@ import runpy
 from pathlib import Path
 
 import pytest
-from drop_ins import hub
+from drop_ins import hub, publish_sweep
 
 import fasterattn
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def samples(page):
@@ -50,6 +50,27 @@ def test_tables_show_the_stored_results():
         text = (ROOT / page).read_text()
         assert "<!-- results: " in text
         assert publish["with_figures"](text, publish["load"]()) == text
+
+
+def test_the_appendix_has_every_suite_that_is_not_plotted():
+    publish = runpy.run_path(str(ROOT / "benchmarks/publish.py"))
+    shown = re.findall(r"<!-- results: (\w+)", (ROOT / "docs/appendix/benchmarks.md").read_text())
+    assert {*shown, "scaling"} == {result["suite"] for result in publish["load"]()}
+
+
+def test_architecture_lists_show_the_stored_sweep():
+    results, summary = publish_sweep.load(), publish_sweep.SUMMARY.read_text()
+    assert "<!-- sweep: counts -->\n|" in summary
+    assert publish_sweep.with_counts(summary, results) == summary
+    assert publish_sweep.APPENDIX.read_text() == publish_sweep.appendix(results)
+
+
+def test_only_a_whole_sweep_is_stored():
+    names = publish_sweep.tiny_models.MODEL_TYPES
+    lines = [json.dumps([name, "matches", "plain"]) for name in names]
+    assert list(publish_sweep.results_of("\n".join(lines))["outcomes"]) == names
+    with pytest.raises(SystemExit, match=f"lacks 1 model types, such as {names[0]}"):
+        publish_sweep.results_of("\n".join(lines[1:]))
 
 
 def test_results_of_format_version_1_open():
