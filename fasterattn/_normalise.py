@@ -115,7 +115,8 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
     if (
         len(q) == len(k) == len(v) == 4
         and q[0] == k[0] == v[0]
-        and q[1] == k[1] == v[1]
+        and k[1] == v[1]
+        and (q[1] == k[1] or (k[1] > 0 and q[1] % k[1] == 0))
         and k[2] == v[2]
         and q[3] == k[3]
     ):

@@ -18,7 +18,7 @@ TILE = tl.constexpr(_problem.TILE)
 FULL_TILE = tl.constexpr(_problem.FULL_TILE)
 EMPTY_TILE = tl.constexpr(-2)
 _SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
-_KNOWN_MULTIPLE = 16  # Triton notices by itself when an int is a multiple of this, and no other
+KNOWN_MULTIPLE = 16  # Triton notices by itself when an int is a multiple of this, and no other
 
 
 class View(NamedTuple):
@@ -146,6 +146,19 @@ def broadcast_view(buffer: Any, width: int) -> View:
     return View(buffer, batch, head, line, column, width, constant(1))
 
 
+def in_halves(argument: Any, widest: int) -> Any:
+    """The same argument of a kernel, with each tile that is one part wider than `widest` in two."""
+    if isinstance(argument, View):
+        lanes = argument.lanes
+        if lanes is None or lanes.value <= widest or argument.more_lanes.value:
+            return argument
+        half = constant(lanes.value // 2)
+        return argument._replace(lanes=half, more_lanes=half)
+    if isinstance(argument, tuple):
+        return type(argument)(*[in_halves(field, widest) for field in argument])
+    return argument
+
+
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
@@ -158,8 +171,8 @@ constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
 
 
 def _multiple(*strides: int) -> Any:
-    common = math.gcd(_KNOWN_MULTIPLE, *strides)
-    return constant(1 if common == _KNOWN_MULTIPLE else common)
+    common = math.gcd(KNOWN_MULTIPLE, *strides)
+    return constant(1 if common == KNOWN_MULTIPLE else common)
 
 
 @functools.cache

@@ -28,6 +28,7 @@ from fasterattn.kernels.gradients import (
     has_nan,
     load_terms,
     scores_grad,
+    spec_again,
     weights_in,
 )
 from fasterattn.kernels.memory import (
@@ -42,8 +43,6 @@ from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import Tile, add_product, pair_products, score
 from fasterattn.kernels.walk import Walk, row_walks, step_at
-
-_ROWS_AGAIN = tl.constexpr(16)  # the loop that hardly ever runs must not decide what is spilled
 
 
 class Results(NamedTuple):
@@ -78,7 +77,7 @@ def sum_region(plan: Plan, upstream: Upstream, key: Buffer, value: Buffer, add: 
     tiling, mask = plan.tiling("key_grad"), padding_of(plan)
     padding = view(key)._replace(pointer=None) if mask is None else broadcast_view(mask, 0)
     results = Results(view(key), view(value), padding, constant(add))
-    late = plan.encoded_region(), tiling.spec._replace(rows=_ROWS_AGAIN)
+    late = plan.encoded_region(), spec_again(tiling.spec)
     plan.launch(key_grad, (plan.key_programs(tiling),), tiling, upstream, results, *late)
 
 
@@ -90,7 +89,7 @@ def key_grad(
     upstream: Upstream,
     results: Results,
     encoded_copy: Region,
-    spec_again: tl.constexpr,
+    again: tl.constexpr,
 ) -> None:
     region = decode_region(encoded)
     area, keys = own_keys(call, region, spec)
@@ -108,7 +107,7 @@ def key_grad(
     own = OwnKeys(area, keys, key, value, _is_seen(results.padding, region, keys))
     if spec.shifted:  # noqa: SIM102 (the first test is made at compile time)
         if has_nan(tl.where(own.seen[:, None], totals[0][0], 0.0)):
-            totals = _add_group(AGAIN, call, region, upstream, own, results, zeros, spec_again)
+            totals = _add_group(AGAIN, call, region, upstream, own, results, zeros, again)
 
     key_total, value_total = scaled(totals[0], call.scale), totals[1]
     if call.dropout is not None:

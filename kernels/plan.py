@@ -9,6 +9,7 @@ import torch
 from fasterattn._dropout import drop_threshold, keep_scale
 from fasterattn._problem import TILE, Problem
 from fasterattn.kernels import tile_lists, tuning
+from fasterattn.kernels.aligned_bias import aligned_view
 from fasterattn.kernels.arguments import (
     LONGEST,
     Call,
@@ -20,6 +21,7 @@ from fasterattn.kernels.arguments import (
     ceil_div,
     constant,
     encode,
+    in_halves,
     power_of_two,
     view,
 )
@@ -42,6 +44,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     spec: Spec
+    halves: bool  # whether wide heads are taken in two parts
 
 
 class Plan(NamedTuple):
@@ -80,6 +83,9 @@ class Plan(NamedTuple):
         fold = self._fold(rows) if name == "decode" or kernel == "forward" else 1
         if tiles is not None:
             keys = min(keys, TILE)
+            if tiles.entries is not None:
+                # Triton shares the stages between the list's loads and those that they address.
+                stages = 2 * stages - 1
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel != "selection" and self.program.allows_tf32
         chip = tuning.architecture()
@@ -96,7 +102,11 @@ class Plan(NamedTuple):
             has_bias=self.call.bias is not None,
             has_tiles=tiles is not None,
         )
-        return Tiling(rows, keys, fold, warps, stages, _constants(spec))
+        # Triton splits a product that is wider than tall among warps by column, and so through
+        # shared memory. For `key_grad` the cure costs more instructions than that does.
+        halves = chip.has_warp_products and query.dtype.itemsize == 2 and rows >= TILE
+        halves = halves and kernel in ("forward", "query_grad")
+        return Tiling(rows, keys, fold, warps, stages, _constants(spec), halves)
 
     def _fold(self, rows: int) -> int:
         """How many heads of a group share a tile, and so each read of the keys and values."""
@@ -157,10 +167,10 @@ class Plan(NamedTuple):
         return Region._make(map(encode, self.region))
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tiling: Tiling, *arguments: Any) -> None:
-        self.program.launch(
-            kernel, grid, self.call, self.encoded_region(), tiling.spec, *arguments,
-            warps=tiling.warps, stages=tiling.stages,
-        )  # fmt: skip
+        arguments = self.call, self.encoded_region(), tiling.spec, *arguments
+        if tiling.halves:
+            arguments = tuple(in_halves(argument, tiling.rows) for argument in arguments)
+        self.program.launch(kernel, grid, *arguments, warps=tiling.warps, stages=tiling.stages)
 
 
 def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> Plan:
@@ -181,6 +191,12 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
         chance = problem.dropout_p
         dropout = Dropout(problem.seed, float(drop_threshold(chance)), keep_scale(chance))
 
+    bias = None
+    if problem.bias is not None and most_queries > _MOST_DECODED:
+        bias = aligned_view(program, problem.bias, region.keys)
+    elif problem.bias is not None:  # too small a share of the reads to be worth a launch
+        bias = broadcast_view(problem.bias, region.keys)
+
     # If nothing is added to the scores, their scale joins log2(e): one multiplication fewer each.
     scale = float(problem.score_scale)
     additions = (problem.softcap, problem.bias, problem.alibi_slopes, problem.sinks, top_k)
@@ -193,7 +209,7 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
         scale=scale,
         to_log2=math.log2(math.e) * (scale if unscaled else 1),
         softcap=problem.softcap,
-        bias=None if problem.bias is None else broadcast_view(problem.bias, region.keys),
+        bias=bias,
         alibi_slopes=problem.alibi_slopes,
         extra_distance=float(abs(problem.query_offset - region.offset)),
         sinks=problem.sinks,

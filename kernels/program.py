@@ -5,6 +5,7 @@ sees a tensor, only a `Buffer` rebuilt from the key under which its program is k
 cannot depend on anything that the next call with that key might not share.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -15,7 +16,7 @@ import triton
 from torch import Tensor
 
 from fasterattn._problem import Problem
-from fasterattn.kernels.tuning import INTERPRETED
+from fasterattn.kernels.tuning import INTERPRETED, after_each_change
 
 _MOST_PROGRAMS = 512  # a growing KV cache needs a new one at each step, which all layers share
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel for whether each pointer is a multiple
@@ -26,21 +27,20 @@ _SCRATCH_SLOT = -1
 _addresses: ContextVar[list[int]] = ContextVar("addresses")
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class Buffer:
     """A tensor without its memory. Triton takes it for a pointer, and reads the address late."""
 
-    __slots__ = ("dtype", "offset", "shape", "slot", "strides")
+    slot: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int = 0  # of the slot's address
+    offset: int = 0  # bytes from there
 
-    def __init__(
-        self,
-        slot: int,
-        dtype: torch.dtype,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        offset: int = 0,  # bytes
-    ) -> None:
-        self.slot, self.dtype, self.offset = slot, dtype, offset
-        self.shape, self.strides = shape, strides
+    @property
+    def is_aligned(self) -> bool:
+        return (self.misalignment + self.offset) % _ALIGNMENT == 0
 
     def data_ptr(self) -> int:
         return _addresses.get()[self.slot] + self.offset
@@ -57,12 +57,17 @@ class Buffer:
     def narrow(self, axis: int, start: int, length: int) -> "Buffer":
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         offset = self.offset + start * self.strides[axis] * self.dtype.itemsize
-        return Buffer(self.slot, self.dtype, shape, self.strides, offset)
+        return dataclasses.replace(self, shape=shape, offset=offset)
 
     def transposed(self) -> "Buffer":
         """With its last two axes swapped."""
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
-        return Buffer(self.slot, self.dtype, shape, strides, self.offset)
+        return dataclasses.replace(self, shape=shape, strides=strides)
+
+    def unexpanded(self) -> "Buffer":
+        """With size 1 along each axis that repeats."""
+        sizes = (n if stride else 1 for n, stride in zip(self.shape, self.strides, strict=True))
+        return dataclasses.replace(self, shape=tuple(sizes))
 
 
 class Launch:
@@ -78,10 +83,10 @@ class Launch:
     ) -> None:
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
         self.warps, self.stages = warps, stages
-        self.start: Callable[..., None] = self.start_through_triton
+        self.start: Callable[..., None] | None = None  # takes the stream, once it is compiled
 
-    def start_through_triton(self, *arguments: Any, stream: int | None = None) -> None:
-        """Has Triton find or compile the kernel, which later starts then go straight to.
+    def start_through_triton(self, arguments: tuple[Any, ...]) -> None:
+        """Has Triton find or compile the kernel, which `start` then goes straight to.
 
         A shallower pipeline, with the same results, is tried if shared memory overflows.
         """
@@ -95,7 +100,9 @@ class Launch:
                 if stages == 1:
                     raise
         if not INTERPRETED:
-            self.start = compiled[(*self.grid, 1, 1)[:3]]
+            run, grid, no_hooks = compiled.run, (*self.grid, 1, 1)[:3], (None, None, None)
+            rest = compiled.function, compiled.packed_metadata, *no_hooks, *_bare(arguments)
+            self.start = lambda stream: run(*grid, stream, *rest)
 
 
 class Program:
@@ -111,7 +118,7 @@ class Program:
         strides = [1]
         for size in reversed(shape):
             strides.insert(0, strides[0] * size)
-        buffer = Buffer(_SCRATCH_SLOT, dtype, shape, tuple(strides[1:]), self.scratch_bytes)
+        buffer = Buffer(_SCRATCH_SLOT, dtype, shape, tuple(strides[1:]), 0, self.scratch_bytes)
         size = max(strides[0] * dtype.itemsize, 1)
         self.scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
         return buffer
@@ -127,12 +134,17 @@ class Program:
             addresses.append(tensors[-1].data_ptr())
         if INTERPRETED:
             for launch in self.launches:
-                launch.start(*_with_tensors(launch.arguments, tensors))
+                launch.start_through_triton(_with_tensors(launch.arguments, tensors))
             return
         _addresses.set(addresses)
         stream = triton.runtime.driver.active.get_current_stream(device)
+        hooks = triton.knobs.runtime.launch_enter_hook  # a profiler's; a chain, a function or None
+        is_watched = getattr(hooks, "calls", hooks)
         for launch in self.launches:
-            launch.start(*launch.arguments, stream=stream)
+            if launch.start is None or is_watched:
+                launch.start_through_triton(launch.arguments)
+            else:
+                launch.start(stream)
 
 
 def run(planner: Callable[..., None], problem: Problem, *others: Tensor | bool | None) -> None:
@@ -158,15 +170,19 @@ def _program(
 ) -> Program:
     """`described` has options as they are, and tensors as (dtype, shape, strides, misalignment)."""
     slots = iter(range(len(described)))
-    arguments = [Buffer(next(slots), *x[:3]) if type(x) is tuple else x for x in described]
+    arguments = [Buffer(next(slots), *x) if type(x) is tuple else x for x in described]
     program, fields = Program(allows_tf32), len(Problem._fields)
     planner(program, Problem._make(arguments[:fields]), *arguments[fields:])
     return program
 
 
-def forget_programs() -> None:
-    """For when the tiles in force change."""
-    _program.cache_clear()
+forget_programs = _program.cache_clear
+after_each_change.append(forget_programs)
+
+
+def _bare(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """With plain tuples for named ones, which Triton 3.6's launcher reads more slowly."""
+    return tuple([_bare(item) if isinstance(item, tuple) else item for item in arguments])
 
 
 def _with_tensors(argument: Any, tensors: list[Tensor]) -> Any:

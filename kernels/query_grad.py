@@ -17,6 +17,7 @@ from fasterattn.kernels.gradients import (
     Upstream,
     has_nan,
     scores_grad,
+    spec_again,
     store_terms,
     weights_in,
 )
@@ -41,7 +42,8 @@ class OwnRows(NamedTuple):
 
 def sum_region(plan: Plan, upstream: Upstream, output: Output, result: Buffer) -> None:
     tiling = plan.tiling("query_grad")
-    plan.launch(query_grad, (plan.row_programs(tiling),), tiling, upstream, output, view(result))
+    arguments = upstream, output, view(result), spec_again(tiling.spec)
+    plan.launch(query_grad, (plan.row_programs(tiling),), tiling, *arguments)
 
 
 @triton.jit
@@ -52,6 +54,7 @@ def query_grad(
     upstream: Upstream,
     output: Output,
     result: View,
+    again: tl.constexpr,
 ) -> None:
     region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
@@ -68,7 +71,7 @@ def query_grad(
     total = _add_keys(EDGE, call, region, own, total, spec)
     if spec.shifted:  # noqa: SIM102 (the first test is made at compile time)
         if has_nan(total[0]):
-            total = _add_keys(AGAIN, call, region, own, zeros, spec)
+            total = _add_keys(AGAIN, call, region, own, zeros, again)
     store_tile(result, rows, scaled(total, call.scale))
 
 

@@ -113,12 +113,18 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
-    lines = line_pointers(call.bias, tile.rows.batch, tile.rows.heads, tile.rows.index)
-    columns = tile.keys.index.to(tl.int64) * call.bias.column_stride
+    rows, keys, bias = tile.rows, tile.keys, call.bias
+    # What changes along a walk is all in `starts`.
+    starts = line_pointers(bias, rows.batch, rows.head, rows.start)
+    starts += tl.cast(keys.start, tl.int64) * bias.column_stride
+    lines = rows.steps.to(tl.int64) * bias.line_stride
+    if spec.fold > 1:
+        lines += (rows.heads - rows.head).to(tl.int64) * bias.head_stride
+    offsets = lines[:, None] + keys.steps[None, :].to(tl.int64) * bias.column_stride
     # The view's own width, unlike the region's, tells the compiler when loads can be wide.
-    inside = per_row(tile.rows.valid, spec) & per_key(tile.keys.index < call.bias.width, spec)
-    pointers = per_row(lines, spec) + per_key(columns, spec)
-    return tl.load(pointers, inside, other=0.0).to(tl.float32)
+    inside = rows.valid[:, None] & (keys.index < bias.width)[None, :]
+    terms = tl.load(starts + offsets, inside, other=0.0)
+    return (tl.trans(terms) if spec.transposed else terms).to(tl.float32)
 
 
 @triton.jit
@@ -133,7 +139,8 @@ def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
 @triton.jit
 def _in_pattern(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
     pattern = call.tiles.patterns + tile.kind.to(tl.int64) * TILE
-    words = tl.load(pattern + tile.rows.index % TILE, tile.kind != FULL_TILE, other=-1)
+    is_mixed = tile.kind + tl.zeros_like(tile.rows.index) != FULL_TILE
+    words = tl.load(pattern + tile.rows.index % TILE, is_mixed, other=-1)
     return _bits(words, tile.keys.start, spec)
 
 

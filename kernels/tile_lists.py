@@ -1,5 +1,6 @@
 """Turns a mask or a SparseMask into `Tiles`, by row or by column, without synchronising."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +28,9 @@ class Classified(NamedTuple):
 
 def classify(program: Program, given: Any) -> Classified:
     """Reads a mask or bias once, however many heads share it."""
-    shape = tuple(n if stride else 1 for n, stride in zip(given.shape, given.strides, strict=True))
     dtype = torch.uint8 if given.dtype is torch.bool else given.dtype
-    mask = Buffer(given.slot, dtype, shape, given.strides)
-    batch, heads, queries, keys = shape
+    mask = dataclasses.replace(given.unexpanded(), dtype=dtype)
+    batch, heads, queries, keys = mask.shape
     count = batch * heads * tile_count(queries) * tile_count(keys)
     _check_count(count)
     kinds = program.scratch(torch.int32, batch, heads, tile_count(queries), tile_count(keys))

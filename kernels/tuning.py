@@ -8,7 +8,7 @@ for the card take the place of the table's.
 import functools
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Architecture(NamedTuple):
     exact_products: str  # the fastest `input_precision` that keeps float32's accuracy
     fast_products: str  # the one to use if torch allows TF32
     rows_ranked_together: int = 1
+    has_warp_products: bool = False  # NVIDIA's mma.sync, in which each warp multiplies alone
     card: str | None = None  # the product's name; None if there is no real one
 
 
@@ -73,7 +74,8 @@ def _architecture_of(device: Any) -> Architecture:
         return Architecture("gfx942", processors, "ieee", fast, card=card)
     # sm_86 has the least shared memory of the NVIDIA tables, so it serves the unlisted chips.
     name = f"sm_{target.arch}" if f"sm_{target.arch}" in tables() else "sm_86"
-    return Architecture(name, processors, "tf32x3", "tf32", card=card)
+    by_warp = name in ("sm_80", "sm_86")
+    return Architecture(name, processors, "tf32x3", "tf32", has_warp_products=by_warp, card=card)
 
 
 @functools.cache
@@ -109,6 +111,7 @@ def shipped_entry(slot: Slot) -> Entry:
 
 
 _tuned: dict[str | None, Mapping[Slot, Entry]] = {}  # by card
+after_each_change: list[Callable[[], None]] = []  # for what keeps answers of `entry`
 
 
 def tuned_entries() -> Mapping[Slot, Entry]:
@@ -122,6 +125,8 @@ def tuned_entries() -> Mapping[Slot, Entry]:
 def use_entries(entries: Mapping[Slot, Entry]) -> None:
     """Replaces `tuned_entries()`. Nothing else changes what `entry` has once answered."""
     _tuned[architecture().card] = dict(entries)
+    for forget in after_each_change:
+        forget()
 
 
 def store_entry(slot: Slot, winner: Entry) -> None:

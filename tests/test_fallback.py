@@ -236,7 +236,7 @@ def test_weights_run_on_the_reference(no_kernel):
 def test_every_field_of_a_problem_has_been_considered():
     """One that `sdpa` does not know would be ignored."""
     expressed = """query key value mask bias alibi_slopes seed left right query_offset scale
-        dropout_p tile_offsets tile_columns tile_kinds tile_patterns query_starts key_starts
+        dropout_p tile_offsets tile_columns tile_kinds tile_patterns tile_spans tile_entries query_starts key_starts
         max_queries max_keys"""
     problem = Problem(*operands(3), *[None] * 12)
     for name in set(Problem._fields) - set(expressed.split()):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fasterattn
 from fasterattn import _ops, _verify, attention
+from fasterattn._problem import Problem, Saved
 
 assert_close = torch.testing.assert_close
 
@@ -62,7 +63,9 @@ def test_opcheck(name):
     fields = [field.detach() if isinstance(field, torch.Tensor) else field for field in problem]
     output, lse, _, statistics = _ops.attention("cpu", *fields)
     grads = torch.randn_like(output), torch.randn_like(lse), problem.bias is not None
-    torch.library.opcheck(_ops.attention_backward, ("cpu", output, statistics, *grads, *fields))
+    arguments = _ops.backward_arguments(Problem(*fields), Saved(output, None, statistics), *grads)
+    torch.library.opcheck(_ops.attention_backward, ("cpu", *arguments))
+    torch.library.opcheck(_ops.inference, ("cpu", *fields))
 
 
 @pytest.mark.parametrize("top_k", [None, 3])

@@ -7,10 +7,12 @@ import json
 import sys
 
 import torch
-from stand_in_driver import StandInDriver, product_loops, resources
+from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask, _verify
 from fasterattn.kernels import attention
+
+LOOPING = ("_attend", "query_grad", "key_grad")
 
 
 def _everything(length):
@@ -65,6 +67,19 @@ def run(case, length=1024):
         attention.backward(problem, saved, query, lse_grad, "bias" in options)
 
 
+def per_score(kernel):
+    """What a wholly visible tile costs."""
+    rows, keys = (kernel.src.constants[(2,)][axis].value for axis in (0, 1))
+    loop, scores_each = interior_loop(kernel), rows * keys / (32 * kernel.metadata.num_warps)
+    return {
+        "tile": f"{rows} x {keys}",
+        "instructions": round(len(loop) / scores_each, 2),
+        "barriers": loop.count("BAR"),
+        "exponentials": round(loop.count("MUFU") / scores_each, 2),
+        "narrow_loads": loop.count("LDG"),
+    }
+
+
 def main(chip, *cases):
     """A case may end in `/length`."""
     driver = StandInDriver(chip)
@@ -75,8 +90,8 @@ def main(chip, *cases):
         for kernel in dict.fromkeys(driver.launched):
             found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
             found["shared_limit"] = driver.chip.shared_bytes
-            if chip == "sm_90":
-                found["loop"] = len(product_loops(kernel)[0])
+            if kernel.name in LOOPING and chip.startswith(("sm_8", "sm_9", "sm_12")):
+                found |= per_score(kernel)
             print(json.dumps(found), flush=True)
 
 

@@ -16,13 +16,19 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def needs_triton():
+def planned_afresh():
+    """A test may change what planning reads, and watch it."""
     pytest.importorskip("triton")
+    from fasterattn.kernels.program import forget_programs
+
+    forget_programs()
+    yield
+    forget_programs()
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The (kernel name, grid, plan) of each launch that goes through a plan during the test."""
+    """The (kernel name, grid, plan) of each launch that a plan adds during the test."""
     from fasterattn.kernels.plan import Plan
 
     made, launch = [], Plan.launch

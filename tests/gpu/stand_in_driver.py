@@ -67,6 +67,7 @@ class StandInDriver:
 def resources(kernel):
     """What a compiled kernel uses. `spilled` is in bytes for each thread."""
     found = {"kernel": kernel.name, "shared": kernel.metadata.shared}
+    found["branches"] = has_branch_among_products(kernel)
     if "amdgcn" in kernel.asm:
         text = kernel.asm["amdgcn"]
         registers, spilled = (
@@ -88,6 +89,27 @@ def resources(kernel):
         "serialised": bool(wgmma) and all("gsb0" in instruction for instruction in wgmma),
         "prefetches": "cp.async" in kernel.asm["ptx"],
     }
+
+
+def has_branch_among_products(kernel):
+    """Whether a loop whose own body multiplies tiles also holds an `if`, after Triton's passes."""
+    bodies, found = [], False  # the open blocks: their first line, and their own lines
+    for line in kernel.asm["ttir"].splitlines():
+        if line.strip().startswith("}"):
+            first, own = bodies.pop() if bodies else ("", "")
+            found |= "scf.for" in first and "tt.dot" in own and "scf.if" in own
+        if bodies:
+            bodies[-1][1] += line
+        if line.endswith("{"):
+            bodies.append([line, ""])
+    return found
+
+
+def interior_loop(kernel):
+    """The opcodes that a thread runs for one wholly visible tile: the leanest full-sized loop."""
+    loops = product_loops(kernel)
+    exponentials = max(loop.count("MUFU") for loop in loops)
+    return next(loop for loop in loops if 1.5 * loop.count("MUFU") > exponentials)
 
 
 def product_loops(kernel):
@@ -116,4 +138,4 @@ def _dump(kernel, flag):
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)

@@ -14,6 +14,7 @@ from fasterattn import SparseMask, _verify
 pytest.importorskip("triton")
 
 from fasterattn.kernels import attention, selection, threshold, tuning
+from fasterattn.kernels.program import Program
 
 # Some tests go below the backend, which is what keeps the interpreter's numpy quiet about inf.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -78,13 +79,10 @@ def test_top_k_in_pieces(target, monkeypatch, launches, name, batch, heads, quer
 
 
 def test_top_k_scratch_is_bounded_at_any_length(monkeypatch):
-    monkeypatch.setattr(selection, "_launch", lambda plan, buffers, ranking: used.append(buffers))
-    monkeypatch.setattr(selection, "find_thresholds", lambda plan, scratch: None)
-    monkeypatch.setattr(attention, "attend", lambda plan, output: None)
+    monkeypatch.setattr(Program, "run", lambda program, *_: used.append(program.scratch_bytes))
     query, used = torch.empty(1, 2, 100_000, 64, device="meta"), []
     attention.forward(_verify._describe({"query": query, "key": query, "value": query, "top_k": 9}))
-    scratch, bits = used[0]
-    assert scratch.scores.nbytes + scratch.lengths.nbytes + bits.nbytes <= 256e6
+    assert 0 < used[0] <= 256e6
 
 
 def test_a_row_of_scores_longer_than_the_registers_hold(target, monkeypatch):
@@ -126,9 +124,9 @@ def test_bad_offsets_give_nan_and_no_stray_access(target, starts, bounds, top_k)
     good, bad = target.place((offsets(4, 5, 11).long(), torch.tensor(starts)))
     problem = _verify._describe(given | {"cu_seqlens": (good, good), "top_k": top_k})
     problem = problem._replace(**{"query_starts" if top_k else "key_starts": bad}, **bounds)
-    output, statistics = attention.forward(problem)
+    output, saved = attention.forward(problem, for_backward=True)
     assert output.isnan().all()
-    attention.backward(problem, output, statistics, torch.ones_like(output), None, False)
+    attention.backward(problem, saved, torch.ones_like(output), None, False)
 
 
 def test_strides_that_overflow_an_int32_within_a_tile(target):
@@ -164,8 +162,8 @@ def test_torch_neither_computes_nor_synchronises(target, name):
     given |= options_of(name, 40, 40) | {"top_k": 5}
     problem = _verify._describe({name: target.place(x) for name, x in given.items()})
     with Recorder() as recorder:
-        output, statistics = attention.forward(problem)
-        attention.backward(problem, output, statistics, output, None, problem.bias is not None)
+        output, saved = attention.forward(problem, for_backward=True)
+        attention.backward(problem, saved, output, None, problem.bias is not None)
     assert "new_empty" in recorder.names
     assert not recorder.names & {"topk", "sort", "mm", "bmm", "_local_scalar_dense", "nonzero"}
 
@@ -197,8 +195,8 @@ def test_a_mask_along_one_axis_is_not_listed_for_the_other(target, launches, axi
     visible[0, :64], visible[0, 64:128], visible[1, 128:] = False, True, False
     mask = visible[:, None, None].transpose(3, axis)
     target.check(*operands(200, batch=2, heads=1), mask=mask, window=(90, 20), top_k=top_k)
-    lists = [plan.call.tiles.indices for _, _, plan in launches]
-    assert max(len(indices) for indices in lists if indices is not None) == 2 * 4
+    lists = [plan.call.tiles.entries for _, _, plan in launches if plan.call.tiles]
+    assert max(entries.shape[0] for entries in lists if entries is not None) == 2 * 4
 
 
 def test_a_mask_of_too_many_tiles():
