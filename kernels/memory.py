@@ -42,7 +42,7 @@ def _part(
     offsets = lines.to(index) * line_stride + columns.to(index) * view.column_stride
     if not view.wide:  # with no sign to extend, an offset stays in one register
         starts, offsets = starts.to(tl.uint32), offsets.to(tl.uint32)
-    return view.pointer + starts + offsets, inside
+    return view.pointer + offsets + starts, inside
 
 
 @triton.jit

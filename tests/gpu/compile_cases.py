@@ -76,7 +76,6 @@ def per_score(kernel):
         "instructions": round(len(loop) / scores_each, 2),
         "barriers": loop.count("BAR"),
         "exponentials": round(loop.count("MUFU") / scores_each, 2),
-        "narrow_loads": loop.count("LDG"),
     }
 
 

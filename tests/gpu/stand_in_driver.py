@@ -88,6 +88,7 @@ def resources(kernel):
         "wgmma": bool(wgmma),
         "serialised": bool(wgmma) and all("gsb0" in instruction for instruction in wgmma),
         "prefetches": "cp.async" in kernel.asm["ptx"],
+        "short_loads": len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])),
     }
 
 

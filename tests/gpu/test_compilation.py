@@ -1,48 +1,80 @@
 """The real launch code and the real compiler, for chips that need not be here."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from processes import run_without_interpreter
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
+LOOPING = ("_attend", "query_grad", "key_grad")
+# Bytes for each thread.
+MOST_SPILLED = {
+    "sm_80": 128, "sm_86": 128, "sm_89": 128, "sm_90": 0, "sm_100": 0, "sm_120": 128, "gfx942": 0,
+}  # fmt: skip
+# For each score on sm_90, at head sizes 64 and 128: kernels with no option, under Triton 3.6.
+MINIMAL_INSTRUCTIONS = {"_attend": (7.7, 10.6), "query_grad": (7.3, 8.6), "key_grad": (9.7, 11.2)}
 
 
 def compiled(chip, *cases):
     """A record of each kernel that the cases launch."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    process = subprocess.run(
-        [sys.executable, SCRIPT, chip, *cases], env=environment, capture_output=True, text=True
-    )
-    assert process.returncode == 0, process.stderr
-    kernels = [json.loads(line) for line in process.stdout.splitlines()]
+    kernels = [
+        json.loads(line) for line in run_without_interpreter(SCRIPT, chip, *cases).splitlines()
+    ]
     assert {kernel["case"] for kernel in kernels} == set(cases)
     assert [kernel for kernel in kernels if kernel["shared"] > kernel["shared_limit"]] == []
+    assert [
+        kernel for kernel in kernels if kernel["kernel"] in LOOPING and kernel["branches"]
+    ] == []
     return kernels
 
 
+def looping(kernels):
+    loops = [kernel for kernel in kernels if kernel["kernel"] in LOOPING]
+    assert loops
+    return loops
+
+
 def assert_matrix_loops_are_sound(kernels):
-    loops = [k for k in kernels if k["kernel"] in ("_attend", "query_grad", "key_grad")]
-    assert len(loops) >= 3
-    for kernel in loops:
+    for kernel in looping(kernels):
         assert kernel["wgmma"] and kernel["prefetches"] and not kernel["serialised"], kernel
 
 
+def plain_and_causal(chip, size):
+    kernels = compiled(chip, f"plain/{size}", f"causal/{size}")
+    assert len({kernel["hash"] for kernel in kernels}) == len(LOOPING)
+    return kernels
+
+
 @pytest.mark.parametrize("size", ["float16/64", "bfloat16/128"])
-def test_plain_and_causal_use_wgmma_and_do_not_spill_on_sm_90(size):
-    kernels = compiled("sm_90", f"plain/{size}", f"causal/{size}")
-    assert_matrix_loops_are_sound(kernels)
-    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+@pytest.mark.parametrize("chip", MOST_SPILLED)
+def test_plain_and_causal_stay_within_their_limits(chip, size):
+    kernels = plain_and_causal(chip, size)
+    assert [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED[chip]] == []
+    # Warps that trade tiles through shared memory take 8 barriers or more.
+    assert [kernel for kernel in kernels if kernel.get("barriers", 0) > 5] == []
+    if chip == "sm_90":
+        assert_matrix_loops_are_sound(kernels)
+        for kernel in kernels:
+            minimal = MINIMAL_INSTRUCTIONS[kernel["kernel"]][size.endswith("128")]
+            assert kernel["instructions"] <= 1.1 * minimal, kernel
 
 
 @pytest.mark.parametrize(
     "case", ["mask/bfloat16/128", "padding/bfloat16/128", "top_k/float16/64", "packed/bfloat16/64"]
 )
 def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
-    assert_matrix_loops_are_sound(compiled("sm_90", case))
+    kernels = compiled("sm_90", case)
+    assert_matrix_loops_are_sound(kernels)
+    assert [kernel for kernel in kernels if kernel["spilled"] > 128] == []
+
+
+@pytest.mark.parametrize("case", ["plain/bfloat16/72", "bias/bfloat16/64/1001"])
+def test_odd_sizes_load_by_the_vector_and_take_one_softmax(case):
+    kernels = compiled("sm_90", case)
+    assert_matrix_loops_are_sound(kernels)
+    for kernel in looping(kernels):
+        assert kernel["short_loads"] == 0 and kernel["exponentials"] < 1.1, kernel
 
 
 def test_a_new_length_compiles_nothing():
