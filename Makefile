@@ -7,7 +7,7 @@ BIN := .venv/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp')
 # The numerics tests, on a build of the kernels that runs in another process.
-REMOTE := $(PYTEST) -q -p native.remote tests/numerics tests/test_properties.py
+REMOTE := $(PYTEST) -q -p native.remote tests/numerics
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 
@@ -31,6 +31,7 @@ test: build
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/mypy setup.py csrc/build_plan.py
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -57,7 +58,7 @@ bench-mkl: build
 
 # FUZZ_CASES for each instruction set, and a fifth as many in Triton's interpreter.
 fuzz: build
-	FUZZ_CASES=$(FUZZ_CASES) FUZZ_SEED=$(FUZZ_SEED) $(PYTEST) -q tests/test_properties.py $(ARGS)
+	FUZZ_CASES=$(FUZZ_CASES) FUZZ_SEED=$(FUZZ_SEED) $(PYTEST) -q tests/numerics/test_properties.py $(ARGS)
 
 sanitize: build
 	CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
@@ -83,7 +84,7 @@ clang: build
 	$(REMOTE) -k "not triton" --server build/clang/server
 
 packages: .venv/installed
-	tests/check_packages.sh $(BIN)/python
+	tests/installation/check_packages.sh $(BIN)/python
 
 clean:
 	rm -rf build dist fasterattn/*.so

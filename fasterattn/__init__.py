@@ -4,14 +4,16 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fasterattn import layers
+from fasterattn import _released, layers
 from fasterattn import nn as nn  # not in __all__: a star import would hide torch.nn
-from fasterattn._activate import activate, deactivate
-from fasterattn._attention import attention, attention_weights, varlen_attention
+from fasterattn._adapters.activate import activate, deactivate
+from fasterattn._adapters.sdpa import scaled_dot_product_attention
+from fasterattn._adapters.textbook import masked_self_attention, self_attention, sparse_attention
 from fasterattn._convert import convert
-from fasterattn._sdpa import scaled_dot_product_attention
-from fasterattn._sparse_mask import SparseMask
-from fasterattn._textbook import masked_self_attention, self_attention, sparse_attention
+from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._functional.attention import attention, attention_weights, varlen_attention
+
+_released.keep_module_names()
 
 __version__ = "0.1.0"
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fasterattn import _checks as checks
 from fasterattn import layers, nn
+from fasterattn._core import checks
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fasterattn import _checks as checks
 from fasterattn import backends
-from fasterattn._attention import Window, attention
-from fasterattn._normalise import autocast, describe
+from fasterattn._core import checks
+from fasterattn._functional.attention import Window, attention
+from fasterattn._functional.normalise import autocast, describe
 
 __all__ = ["sequence_parallel_attention"]
 
@@ -80,10 +80,7 @@ def _note(
     operands = {"query": query, "key": key, "value": value}
     without_dropout: dict[str, Any] = options | {"dropout_p": 0.0}  # so that no seed is drawn
     try:
-        problem = describe(
-            query, key, value, mask=None, bias=None, query_offset=0,
-            alibi_slopes=None, sinks=None, **without_dropout,
-        )  # fmt: skip
+        problem = describe(query, key, value, query_offset=0, **without_dropout)
         dropout_p = checks.probability("dropout_p", options["dropout_p"])
         if backend is not None:  # the default refuses nothing
             backends.choose(backend, problem)

@@ -7,11 +7,11 @@ mask is `[L, S]`, a 3-D mask is `[B, L, S]` and a 4-D mask is `[B, H, L, S]`; an
 import torch
 from torch import Tensor, nn
 
-from fasterattn import _checks as checks
-from fasterattn._adapting import require
-from fasterattn._attention import attention
-from fasterattn._sparse_mask import SparseMask
-from fasterattn._textbook import visible_keys
+from fasterattn._adapters.common import require
+from fasterattn._adapters.textbook import visible_keys
+from fasterattn._core import checks
+from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._functional.attention import attention
 
 __all__ = [
     "DecoderLayer",
@@ -27,7 +27,12 @@ Mask = Tensor | SparseMask | None
 
 
 class SelfAttention(nn.Module):
-    """Projects its input to queries, keys and values. `MultiHeadAttention` does the attending."""
+    """Projects its input to queries, keys and values. `MultiHeadAttention` does the attending.
+
+    Args:
+        d_model: The features of each token.
+        num_heads: The number of heads, which divides `d_model`.
+    """
 
     def __init__(self, d_model: int, num_heads: int) -> None:
         super().__init__()
@@ -66,8 +71,12 @@ class SelfAttention(nn.Module):
 class MultiHeadAttention(nn.Module):
     """Projection, attention and output projection. The weights get no dropout.
 
-    `top_k` and `backend` are those of `fasterattn.attention`. `causal` applies to self-attention
-    only, not to calls with `memory`.
+    Args:
+        d_model: The features of each token.
+        num_heads: The number of heads, which divides `d_model`.
+        top_k: Keep each query's k best keys, ties included; None keeps all.
+        backend: That of `fasterattn.attention`.
+        causal: Hide later tokens in self-attention. It does not apply to calls with `memory`.
     """
 
     def __init__(
@@ -103,7 +112,12 @@ class MultiHeadAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """Two linear layers with a ReLU between them."""
+    """Two linear layers with a ReLU between them.
+
+    Args:
+        d_model: The features of each token.
+        d_ff: The width of the feed-forward network's hidden layer.
+    """
 
     def __init__(self, d_model: int, d_ff: int) -> None:
         super().__init__()
@@ -119,6 +133,10 @@ class LayerNorm(nn.Module):
     """Divides by the unbiased standard deviation plus `eps`.
 
     That is not `torch.nn.LayerNorm`, but it is what existing checkpoints were trained with.
+
+    Args:
+        features: The size of the last axis, along which it normalises.
+        eps: Added to the standard deviation.
     """
 
     def __init__(self, features: int, eps: float = 1e-6) -> None:
@@ -163,7 +181,17 @@ class _Layer(nn.Module):
 
 
 class EncoderLayer(_Layer):
-    """Self-attention, then feed-forward; each is `norm(x + dropout(sublayer(x)))`."""
+    """Self-attention, then feed-forward; each is `norm(x + dropout(sublayer(x)))`.
+
+    Args:
+        d_model: The features of each token.
+        num_heads: The number of heads, which divides `d_model`.
+        d_ff: The width of the feed-forward network's hidden layer.
+        dropout: The probability of dropping a feature of each sublayer's output in training.
+        top_k: Keep each query's k best keys, ties included; None keeps all.
+        backend: That of `fasterattn.attention`.
+        causal: Hide later tokens.
+    """
 
     has_cross_attention = False
 
@@ -175,7 +203,14 @@ class EncoderLayer(_Layer):
 class DecoderLayer(_Layer):
     """Self-attention, attention to the encoder's output, then feed-forward.
 
-    `top_k` covers both attentions. `causal=True` does the work of a triangular `tgt_mask`.
+    Args:
+        d_model: The features of each token.
+        num_heads: The number of heads, which divides `d_model`.
+        d_ff: The width of the feed-forward network's hidden layer.
+        dropout: The probability of dropping a feature of each sublayer's output in training.
+        top_k: Keep each query's k best keys, ties included, in both attentions.
+        backend: That of `fasterattn.attention`.
+        causal: Does the work of a triangular `tgt_mask`.
     """
 
     has_cross_attention = True

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasterattn import _checks as checks
-from fasterattn._adapting import attend
-from fasterattn._blocking_masks import mask_and_bias
+from fasterattn._adapters.blocking_masks import mask_and_bias
+from fasterattn._adapters.common import attend
+from fasterattn._core import checks
+from fasterattn._core.torch_internals import has_pre_hook
 
 __all__ = ["MultiheadAttention"]
 
@@ -19,6 +20,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     In its masks, bool True means *blocked*. A query that sees no key attends to nothing, where
     torch may give NaN. Pass `need_weights=False` unless you use the weights: they take
     `L x S` memory for each head.
+
+    Args:
+        embed_dim: The features of the query and of the output. `num_heads` divides it.
+        num_heads: The number of heads.
+        dropout: The probability of dropping a weight in training.
+        bias: Whether the projections have biases.
+        add_bias_kv: Append a learned key and value, which every query sees.
+        add_zero_attn: Append a key and value of zeros, which every query sees.
+        kdim: The key's features; `embed_dim` by default.
+        vdim: The value's features; `embed_dim` by default.
+        batch_first: Inputs are `[batch, length, features]`, and not `[length, batch, features]`.
+        device: Of the parameters.
+        dtype: Of the parameters.
+        top_k: Keep each query's k best keys, ties included; None keeps all.
     """
 
     top_k: int | None
@@ -115,11 +130,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 )
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self._qkv_same_embed_dim and query is key is value:
+        if self.in_proj_weight is not None and query is key is value:
             return functional.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         weights: tuple[Tensor, ...] = (
             self.in_proj_weight.chunk(3)
-            if self._qkv_same_embed_dim
+            if self.in_proj_weight is not None
             else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         )
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
@@ -171,7 +186,7 @@ def _adopt(module: torch.nn.MultiheadAttention, top_k: int | None) -> None:
     if not isinstance(module, MultiheadAttention):
         module.__class__ = MultiheadAttention
     module.top_k = top_k  # type: ignore[assignment]
-    if _bar_fast_path not in module._forward_pre_hooks.values():
+    if not has_pre_hook(module, _bar_fast_path):
         module.register_forward_pre_hook(_bar_fast_path)
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn import _problem
+from fasterattn._core import problem
 
-TILE = tl.constexpr(_problem.TILE)
-FULL_TILE = tl.constexpr(_problem.FULL_TILE)
+TILE = tl.constexpr(problem.TILE)
+FULL_TILE = tl.constexpr(problem.FULL_TILE)
 EMPTY_TILE = tl.constexpr(-2)
 _SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
 KNOWN_MULTIPLE = 16  # Triton notices by itself when an int is a multiple of this, and no other

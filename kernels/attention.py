@@ -5,7 +5,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from fasterattn._problem import (
+from fasterattn._core.problem import (
     Gradients,
     Problem,
     Saved,
@@ -15,7 +15,7 @@ from fasterattn._problem import (
     empty_weights,
     with_adjacent_features,
 )
-from fasterattn._tile_bits import sorted_lines
+from fasterattn._core.tile_bits import sorted_lines
 from fasterattn.kernels import bias_grad, key_grad, query_grad, selection
 from fasterattn.kernels.arguments import broadcast_view
 from fasterattn.kernels.forward import attend, output_views

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasterattn._problem import Problem
+from fasterattn._core.problem import Problem
 from fasterattn.kernels.arguments import (
     Call,
     Region,

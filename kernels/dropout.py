@@ -1,17 +1,17 @@
-"""The hash of `fasterattn._dropout`, on unsigned 32-bit words."""
+"""The hash of `fasterattn._core.dropout`, on unsigned 32-bit words."""
 
 import triton
 import triton.language as tl
 
-from fasterattn import _dropout
+from fasterattn._core import dropout
 from fasterattn.kernels.arguments import Call, Spec
 from fasterattn.kernels.blocks import Rows
 from fasterattn.kernels.scores import Tile, per_key, per_row
 
-_DROPPED_BITS = tl.constexpr(32 - _dropout.DRAW_BITS)
-_KEY_STEP = tl.constexpr(_dropout._KEY_STEP)
-_FIRST_MULTIPLIER = tl.constexpr(_dropout._FIRST_MULTIPLIER)
-_SECOND_MULTIPLIER = tl.constexpr(_dropout._SECOND_MULTIPLIER)
+_DROPPED_BITS = tl.constexpr(32 - dropout.DRAW_BITS)
+_KEY_STEP = tl.constexpr(dropout._KEY_STEP)
+_FIRST_MULTIPLIER = tl.constexpr(dropout._FIRST_MULTIPLIER)
+_SECOND_MULTIPLIER = tl.constexpr(dropout._SECOND_MULTIPLIER)
 
 
 @triton.jit

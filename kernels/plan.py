@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fasterattn._dropout import drop_threshold, keep_scale
-from fasterattn._problem import TILE, Problem
+from fasterattn._core.dropout import drop_threshold, keep_scale
+from fasterattn._core.problem import TILE, Problem, Role, any_is_set, fields_with
 from fasterattn.kernels import tile_lists, tuning
 from fasterattn.kernels.aligned_bias import aligned_view
 from fasterattn.kernels.arguments import (
@@ -35,6 +35,7 @@ _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and mer
 _KEYS_PER_CHUNK_QUERY = 8  # from here on, partial sums are small beside the keys and values
 _FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
 _SMALLEST_FOLDED_SCALE = 2.0**-100  # below this, the scale times log2(e) may round to 0
+_PER_SCORE, _NEED_SCALED_SCORES = fields_with(Role.PER_SCORE), fields_with(Role.SCALED_SCORES)
 
 
 class Tiling(NamedTuple):
@@ -127,8 +128,7 @@ class Plan(NamedTuple):
             return "general_query_grad"
         # Options take registers and shared memory.
         call = self.call
-        options = (call.bias, call.softcap, call.alibi_slopes, call.dropout, self.top_k)
-        if any(option is not None for option in options):
+        if any_is_set(self.problem, _PER_SCORE):
             return f"general_{kernel}"
         # A list serves only TILE rows: unless, as for padding, all rows share one.
         listed = call.tiles is not None and (kernel == "key_grad" or call.tiles.spans.line_stride)
@@ -177,6 +177,7 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     """Also launches the kernels that prepare the problem's mask and offsets."""
     region, most_keys, top_k = whole_region(problem), longest_row(problem), binding_top_k(problem)
     most_queries = _at_most(region.queries, problem.max_queries)
+    problem = problem._replace(top_k=top_k)
     if statistics is None and top_k is not None:  # they hold the thresholds
         statistics = program.scratch(torch.float32, region.batches, region.heads, 3, region.queries)
 
@@ -197,10 +198,9 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     elif problem.bias is not None:  # too small a share of the reads to be worth a launch
         bias = broadcast_view(problem.bias, region.keys)
 
-    # If nothing is added to the scores, their scale joins log2(e): one multiplication fewer each.
+    # If no option needs it sooner, the scores' scale joins log2(e): one multiplication fewer each.
     scale = float(problem.score_scale)
-    additions = (problem.softcap, problem.bias, problem.alibi_slopes, problem.sinks, top_k)
-    unscaled = scale >= _SMALLEST_FOLDED_SCALE and all(option is None for option in additions)
+    unscaled = scale >= _SMALLEST_FOLDED_SCALE and not any_is_set(problem, _NEED_SCALED_SCORES)
     call = Call(
         query=view(problem.query),
         key=view(problem.key),

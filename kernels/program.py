@@ -15,7 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fasterattn._problem import Problem
+from fasterattn._core.problem import Problem
 from fasterattn.kernels.tuning import INTERPRETED, after_each_change
 
 _MOST_PROGRAMS = 512  # a growing KV cache needs a new one at each step, which all layers share

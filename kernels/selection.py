@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fasterattn._problem import Problem
+from fasterattn._core.problem import Problem
 from fasterattn.kernels.arguments import TILE, Call, Region, Spec, ceil_div, decode_region
 from fasterattn.kernels.blocks import keys_at, own_rows
 from fasterattn.kernels.memory import load_tile, row_slot, scratch_row

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from fasterattn._problem import Problem
-from fasterattn._tile_bits import tile_count
+from fasterattn._core.problem import Problem
+from fasterattn._core.tile_bits import tile_count
 from fasterattn.kernels.arguments import EMPTY_TILE, FULL_TILE, TILE, Tiles, View, broadcast_view
 from fasterattn.kernels.memory import is_visible, line_pointers
 from fasterattn.kernels.program import Buffer, Program

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from fasterattn._problem import TILE
+from fasterattn._core.problem import TILE
 from fasterattn.kernels import tuning_file
 
 TABLE_PATH = Path(__file__).with_name("tiles.json")

@@ -9,8 +9,10 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from fasterattn import _verify, backends
-from fasterattn._extension import extension, using_instruction_set
+from fasterattn import backends
+from fasterattn._core.extension import extension, using_instruction_set
+from fasterattn._functional.normalise import describe
+from fasterattn.testing import _verify
 
 
 class Target(NamedTuple):
@@ -65,7 +67,7 @@ def target(request):
             yield request.param
     else:
         if request.param.interpreted:
-            importlib.import_module("interpreter_patches")
+            importlib.import_module("support.interpreter_patches")
         yield request.param
 
 
@@ -104,14 +106,9 @@ def kernel_calls(monkeypatch):
     for name in ("forward", "backward", "weights"):
         spy_on(name)
 
-    def spy_on_simple(query, key, value, scale, function=cpu.forward_if_simple):
-        if (output := function(query, key, value, scale)) is not None:
-            calls.append(
-                (
-                    "forward",
-                    _verify._describe({"query": query, "key": key, "value": value, "scale": scale}),
-                )
-            )
+    def spy_on_simple(query, key, value, options, function=cpu.forward_if_simple):
+        if (output := function(query, key, value, options)) is not None:
+            calls.append(("forward", describe(query, key, value, **options)))
         return output
 
     monkeypatch.setattr(cpu, "forward_if_simple", spy_on_simple)

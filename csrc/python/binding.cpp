@@ -131,6 +131,15 @@ void run_backward(const py::tuple& fields, py::handle output, py::handle statist
   backward(problem, results, gradients);
 }
 
+// Whether each entry of `given` that `expected` has too is that very object.
+bool all_are(const py::dict& given, const py::dict& expected) {
+  for (const auto [name, object] : given) {
+    const PyObject* wanted = PyDict_GetItem(expected.ptr(), name.ptr());
+    if (wanted && wanted != object.ptr()) return false;
+  }
+  return true;
+}
+
 double run_saturate(py::handle like, int threads, Index steps) {
   return saturate(dtype_of(like).dtype, threads, steps);
 }
@@ -147,6 +156,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("forward_if_simple", forward_if_simple);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
+  module.def("all_are", all_are);
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);

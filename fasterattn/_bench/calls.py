@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import fasterattn
-from fasterattn import _verify
 from fasterattn._bench import patterns, peers
 from fasterattn._bench.case import OURS, Case, Contest, errors_if_right, require_right
 from fasterattn._bench.peers import Call, Options
-from fasterattn._messages import first_line
+from fasterattn._core.messages import first_line
+from fasterattn.testing import _verify
 
 _CHECKED_ROWS = 16
 _CHECKED_GRADIENT_LENGTH = 1024  # the float64 oracle holds several L x S matrices

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fasterattn._verify import Deviation
+from fasterattn.testing._verify import Deviation
 
 OURS = "fasterattn"
 

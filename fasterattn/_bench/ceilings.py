@@ -5,7 +5,7 @@ import time
 import torch
 
 from fasterattn._bench.timers import CPU
-from fasterattn._extension import extension
+from fasterattn._core.extension import extension
 
 _SATURATE_STEPS = 500_000
 _BANDWIDTH_BYTES = 256 * 2**20  # beyond the last-level cache of most machines

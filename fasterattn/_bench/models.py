@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import fasterattn
-from fasterattn import _extras
 from fasterattn._bench.case import OURS, Case, Contest
 from fasterattn._bench.modules import module_contest
+from fasterattn._core import extras
 
 
 def _load(kind: str, name: str, attention: str) -> Any:
-    _extras.require("transformers", "huggingface")
+    extras.require("transformers", "huggingface")
     import transformers
 
     transformers.logging.set_verbosity_error()

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import fasterattn
 from fasterattn import layers
 from fasterattn._bench.case import OURS, Case, Contest, errors_if_right
-from fasterattn._verify import deviation
+from fasterattn._bench.peers import textbook_from_scores
+from fasterattn.testing._verify import deviation
 
 # Calls a module on inputs of a dtype, and returns the tensor by which it is judged.
 Run = Callable[[Any, torch.dtype], Tensor]
@@ -49,9 +50,9 @@ def module_contest(
 def _textbook_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    scores = query @ key.mT / math.sqrt(query.shape[-1])
-    weights = (scores if mask is None else scores.masked_fill(mask == 0, -math.inf)).softmax(-1)
-    return weights @ value, weights
+    """As from-scratch modules have it: they scale the scores, and 0 in their mask hides a key."""
+    hidden = None if mask is None else mask == 0
+    return textbook_from_scores(query @ key.mT / math.sqrt(query.shape[-1]), value, hidden, {})
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._bench.peers import Options
-from fasterattn._sparse_mask import SparseMask
+from fasterattn._core.sparse_mask import SparseMask
 
 Pattern = Callable[[int, int, int, int], Options]
 _WINDOW, _DOCUMENTS = 256, 8

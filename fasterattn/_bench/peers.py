@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
-from fasterattn._attention import attention
-from fasterattn._sparse_mask import SparseMask
+from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._functional.attention import attention
 
 Call = Callable[[], Tensor]
 Options = dict[str, Any]
@@ -72,25 +72,26 @@ def folded_sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
     return lambda: call().reshape(query.shape)
 
 
+def textbook_from_scores(
+    scores: Tensor, value: Tensor, hidden: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights: full scores, torch.topk, softmax, product."""
+    if "bias" in options:
+        scores = scores + options["bias"]
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -math.inf)
+    if "top_k" in options:
+        best, keys = scores.topk(options["top_k"], sorted=False)
+        weights = torch.zeros_like(scores).scatter_(-1, keys, best.softmax(-1))
+    else:
+        weights = scores.softmax(-1)
+    return dropout(weights, options.get("dropout_p", 0.0)) @ value, weights
+
+
 def textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
-    """Full scores, torch.topk, softmax, product."""
-    mask = visible(query, key, options)
+    mask, root = visible(query, key, options), math.sqrt(query.shape[3])
     hidden = None if mask is None else ~mask
-
-    def call() -> Tensor:
-        scores = query / math.sqrt(query.shape[3]) @ key.mT
-        if "bias" in options:
-            scores = scores + options["bias"]
-        if hidden is not None:
-            scores = scores.masked_fill(hidden, -math.inf)
-        if "top_k" in options:
-            best, keys = scores.topk(options["top_k"], sorted=False)
-            weights = torch.zeros_like(scores).scatter_(-1, keys, best.softmax(-1))
-        else:
-            weights = scores.softmax(-1)
-        return dropout(weights, options.get("dropout_p", 0.0)) @ value
-
-    return call
+    return lambda: textbook_from_scores(query / root @ key.mT, value, hidden, options)[0]
 
 
 def compiled_textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:

@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from fasterattn._environment import environment
+from fasterattn._bench.environment import environment
 
 FORMAT_VERSION = 1
 Result = dict[str, Any]
@@ -37,10 +37,6 @@ def describe_time(seconds: float) -> str:
     return f"{seconds:.3g} s"
 
 
-def misses_floor(result: Result) -> bool:
-    return result["floor"] is not None and result["speedup"] < result["floor"]
-
-
 def to_table(results: list[Result]) -> Table:
     on_gpu = any(result["device"] != "cpu" for result in results)
     rate = "TFLOP/s: over the visible pairs. " if on_gpu else _CEILING_NOTE
@@ -48,7 +44,7 @@ def to_table(results: list[Result]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption="Speed-up: the peer's time over fasterattn's; ! is below the project's floor. "
+        caption="Speed-up: the peer's time over fasterattn's. "
         f"Error: largest, against float64. {rate}In top-k cases, sdpa is dense.",
         caption_justify="left",
     )
@@ -72,7 +68,7 @@ def _cells(result: Result, peer: bool, on_gpu: bool) -> list[str]:
     return [
         result["contender"],
         describe_time(result["seconds"]),
-        f"{'! ' * misses_floor(result)}{result['speedup']:.2f}x" if peer else "",
+        f"{result['speedup']:.2f}x" if peer else "",
         optional("error", ".0e"),
         optional("peak_bytes", ".0f", 2**20),
         optional("tflops", ".3g") if on_gpu else optional("ceiling_share", ".0%"),

@@ -19,7 +19,7 @@ from fasterattn._bench.calls import AttentionCase
 from fasterattn._bench.case import OURS, WrongResult
 from fasterattn._bench.peers import Options
 from fasterattn._bench.timers import Timer
-from fasterattn._messages import first_line
+from fasterattn._core.messages import first_line
 from fasterattn.kernels import tuning
 from fasterattn.kernels.tuning import Entry, Slot
 

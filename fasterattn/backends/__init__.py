@@ -3,13 +3,13 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
-from typing import Protocol, TypeVar, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from fasterattn._problem import Gradients, Problem, Saved
+from fasterattn._core.problem import Gradients, Problem, Saved
+from fasterattn._core.torch_internals import run_while_tracing
 from fasterattn.backends import cpu as cpu  # so that a broken extension is reported at import
 from fasterattn.backends import sdpa
 
@@ -18,7 +18,6 @@ TRITON_MAX_HEAD_SIZE = 256
 # Below this, Triton uses no tensor cores, and the backward pass can exceed shared memory.
 _OLDEST_CAPABILITY = (8, 0)
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
 _gpu_obstacles: dict[int, str | None] = {}  # by device index
 _warned: set[str] = set()
 
@@ -26,7 +25,7 @@ _warned: set[str] = set()
 class Kernels(Protocol):
     """What the `cpu` and `triton` modules provide. Tensors are plain, and outside autograd.
 
-    Results are allocated by the `empty_*` functions of `_problem`, as the fake operators' are.
+    Results are allocated by the `empty_*` functions of `_core.problem`, as the fake operators' are.
     """
 
     def forward(self, problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
@@ -103,13 +102,7 @@ def _stand_in(obstacle: str, problem: Problem, also: str | None) -> str:
     return "sdpa"
 
 
-def _run_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_run_while_tracing
+@run_while_tracing
 def gpu_obstacle(index: int) -> str | None:
     """Why the default keeps the Triton kernels off this GPU, if it does."""
     if index not in _gpu_obstacles:
@@ -121,7 +114,7 @@ def gpu_obstacle(index: int) -> str | None:
     return _gpu_obstacles[index]
 
 
-@_run_while_tracing
+@run_while_tracing
 def _warn_once(message: str) -> None:
     if message not in _warned:
         warnings.warn(message, stacklevel=2)

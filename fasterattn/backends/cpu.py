@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from fasterattn._checks import check_sequences
-from fasterattn._eager import is_unobserved
-from fasterattn._extension import extension
-from fasterattn._problem import (
+from fasterattn._core.checks import check_sequences
+from fasterattn._core.extension import extension
+from fasterattn._core.problem import (
     Gradients,
     Problem,
     Saved,
@@ -38,12 +37,20 @@ def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]
     return rounded, Saved(output, None, statistics)
 
 
-def forward_if_simple(query: object, key: object, value: object, scale: object) -> Tensor | None:
-    """Attention with no other option, on unchecked arguments; None if they need a closer look."""
-    if not is_unobserved() or torch._C._is_any_autocast_enabled():
+def forward_if_simple(
+    query: object, key: object, value: object, options: dict[str, object]
+) -> Tensor | None:
+    """The fast route, on unchecked arguments; None if they need a closer look.
+
+    `options` may use only the fields that have the role FAST_ROUTE.
+    """
+    offset, dropout_p = options["query_offset"], options["dropout_p"]
+    if offset is not None and (type(offset) is not int or offset):
+        return None
+    if type(dropout_p) is not float or dropout_p:
         return None
     return extension.forward_if_simple(
-        query, key, value, scale, torch.is_grad_enabled(), torch.get_num_threads()
+        query, key, value, options["scale"], torch.is_grad_enabled(), torch.get_num_threads()
     )
 
 

@@ -6,10 +6,11 @@ import math
 import torch
 from torch import Tensor
 
-from fasterattn._checks import check_sequences
-from fasterattn._dropout import dropout_factors
-from fasterattn._problem import Problem, score_dtype
-from fasterattn._tile_bits import tiles_to_dense
+from fasterattn._core.checks import check_sequences
+from fasterattn._core.dropout import dropout_factors
+from fasterattn._core.problem import Problem, score_dtype
+from fasterattn._core.tile_bits import tiles_to_dense
+from fasterattn._core.torch_internals import assert_on_device
 
 
 def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -86,11 +87,10 @@ def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     logits = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], dim=-1)
     empty = (logits == -math.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
-    shifted = logits - (largest := logits.detach().amax(-1, keepdim=True))
-    lse = largest + shifted.logsumexp(-1, keepdim=True)
-    return shifted.softmax(-1)[..., :-1].masked_fill(empty, 0), lse.masked_fill(empty, -math.inf)[
-        ..., 0
-    ]
+    shifted = logits - (row_max := logits.detach().amax(-1, keepdim=True))
+    lse = row_max + shifted.logsumexp(-1, keepdim=True)
+    weights = shifted.softmax(-1)[..., :-1].masked_fill(empty, 0)
+    return weights, lse.masked_fill(empty, -math.inf)[..., 0]
 
 
 def per_query_head(tensor: Tensor, problem: Problem) -> Tensor:
@@ -122,7 +122,7 @@ def _assert_offsets(side: str, starts: Tensor, tokens: int, longest: int | None)
     """`check_sequences` for a graph, which cannot branch on values: it raises when it runs."""
     lengths = starts.diff()
     fit = (lengths >= 0) & (lengths <= (tokens if longest is None else longest))
-    torch._assert_async(
+    assert_on_device(
         (starts[0] == 0) & (starts[-1] <= tokens) & fit.all(),
         f"cu_seqlens_{side} must rise from 0, within the tokens and max_seqlen_{side}",
     )

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasterattn._problem import Problem, score_dtype
+from fasterattn._core.problem import Problem, Role, fields_with, score_dtype
 from fasterattn.backends import reference
 
 # Of head sizes, strides and addresses, in elements. torch's memory-efficient kernel needs it, and
 # that is its only one for old GPUs and large heads.
 _ALIGNMENT = 8
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+_LACKED = tuple(name for name in Problem._fields if name not in fields_with(Role.TORCH_SDPA))
 
 
 def lacks(problem: Problem) -> str | None:
     """The option of `problem` that SDPA cannot express, if there is one."""
-    for name in ("top_k", "softcap", "sinks"):
+    for name in _LACKED:
         if getattr(problem, name) is not None:
             return name
     # torch's MPS kernels ignore dropout or refuse it, and its fused ones divide by 1 - p.
@@ -92,11 +93,11 @@ def _without_extreme_rows(query: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, 
     log-sum-exp, which loses the sum too, and gives gradients up to S times too large. Such a row
     gets the same weights from no query and a bias that peaks at 0.
     """
-    peak = bias.detach().amax(-1, keepdim=True)
-    sees_nothing = peak == -math.inf
+    row_max = bias.detach().amax(-1, keepdim=True)
+    sees_nothing = row_max == -math.inf
     epsilon = torch.finfo(score_dtype(bias.dtype)).eps
-    swamped = peak.to(score_dtype(bias.dtype)).abs() * epsilon >= 2
-    shifted = bias - torch.where(swamped, peak, 0)
+    swamped = row_max.to(score_dtype(bias.dtype)).abs() * epsilon >= 2
+    shifted = bias - torch.where(swamped, row_max, 0)
     return query * ~swamped, shifted.masked_fill(sees_nothing, 0), sees_nothing
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fasterattn._checks import check_sequences
-from fasterattn._problem import Gradients, Problem, Saved
+from fasterattn._core.checks import check_sequences
+from fasterattn._core.problem import Gradients, Problem, Saved
 
 if importlib.util.find_spec("triton") is None:
     raise ImportError(

@@ -10,6 +10,8 @@ from fasterattn.cli.errors import CommandError
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _END_OF_FILE_MARK = "\x1a"  # which DOS tools append
 _NEVER_IN_TEXT = re.compile("[\x00-\x06\x0e-\x19]")
+# ASCII read in the wrong byte order: three characters in a row whose low byte is zero.
+_SWAPPED_BYTES = re.compile(f"[{''.join(chr(high << 8) for high in range(0x20, 0x41))}]{{3}}")
 
 
 def read_text(name: str) -> str:
@@ -34,6 +36,8 @@ def read_text(name: str) -> str:
         raise CommandError(f"{name} holds binary data, not text; save it as plain UTF-8 text")
     text = text.replace("\ufeff", "").rstrip().removesuffix(_END_OF_FILE_MARK)
     text = re.sub("\r\r\n|\r\n|\r", "\n", text).strip()
+    if _SWAPPED_BYTES.search(text):
+        raise CommandError(f"{name} is UTF-16 whose byte order cannot be told; save it as UTF-8")
     if not text:
         raise CommandError(f"{name} is empty: there is no text to run the model on")
     return text

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from fasterattn._messages import first_line
+from fasterattn._core.messages import first_line
 from fasterattn.cli.errors import CommandError
 
 IGNORED = -100  # a target that is not scored

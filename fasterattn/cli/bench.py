@@ -11,11 +11,11 @@ from rich.console import Console
 
 from fasterattn._bench import report
 from fasterattn._bench.case import Case, WrongResult
+from fasterattn._bench.environment import environment
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 from fasterattn._bench.timers import Timer, timer_for
-from fasterattn._environment import environment
-from fasterattn._messages import first_line
+from fasterattn._core.messages import first_line
 from fasterattn.cli._arguments import use_device
 from fasterattn.cli._progress import with_progress
 from fasterattn.cli.errors import CommandError

@@ -15,11 +15,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fasterattn import _verify, backends
-from fasterattn._environment import environment
-from fasterattn._extension import extension, using_instruction_set
-from fasterattn._sparse_mask import SparseMask
+from fasterattn import backends
+from fasterattn._bench.environment import environment
+from fasterattn._core.extension import extension, using_instruction_set
+from fasterattn._core.sparse_mask import SparseMask
 from fasterattn.cli._progress import with_progress
+from fasterattn.testing import _verify
 
 FORMAT_VERSION = 1
 _DTYPES = ("float32", "bfloat16", "float16", "float64")

@@ -5,7 +5,7 @@ import json
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from fasterattn import _extras
+from fasterattn._core import extras
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._text_file import read_text
 from fasterattn.cli.errors import CommandError
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         text = read_text(arguments.text)
     try:
-        _extras.require("transformers", "huggingface")
+        extras.require("transformers", "huggingface")
     except ImportError as error:
         raise CommandError(str(error)) from None
     from rich.console import Console

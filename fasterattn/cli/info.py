@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from fasterattn._environment import environment
+from fasterattn._bench.environment import environment
 
 FORMAT_VERSION = 1
 

@@ -13,9 +13,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fasterattn._bench.environment import environment
 from fasterattn._bench.timers import Timer, timer_for
-from fasterattn._environment import environment
-from fasterattn._messages import first_line
+from fasterattn._core.messages import first_line
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._progress import progress_bar
 from fasterattn.cli.errors import CommandError

@@ -1,8 +1,8 @@
 """fasterattn as an attention implementation of Hugging Face transformers."""
 
-from fasterattn import _extras
+from fasterattn._core import extras
 
-_extras.require("transformers", "huggingface")
+extras.require("transformers", "huggingface")
 
 from fasterattn.huggingface._switching import register  # noqa: E402
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from fasterattn import _checks as checks
-from fasterattn._adapting import attend
-from fasterattn._attention import attention
+from fasterattn._adapters.common import attend
+from fasterattn._core import checks
+from fasterattn._functional.attention import attention
 from fasterattn.huggingface import _packed
 from fasterattn.huggingface._architectures import eager_attention_reads, takes_fused_masks
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fasterattn import _checks as checks
-from fasterattn._adapting import is_readable, require
-from fasterattn._attention import varlen_attention
-from fasterattn._eager import is_plain
+from fasterattn._adapters.common import is_readable, require
+from fasterattn._core import checks
+from fasterattn._core.eager import is_plain
+from fasterattn._core.torch_internals import changes_of
+from fasterattn._functional.attention import varlen_attention
 
 # The last answer of `covers` for each living mask: every layer of a pass asks the same question.
 _verdicts = WeakIdKeyDictionary()
@@ -78,9 +79,9 @@ def covers(packing: Packing, mask: Tensor | None) -> bool:
         return True
     tensors = (mask, packing.query_starts, packing.key_starts)
     # Inference tensors do not count their changes, so an answer about one cannot be kept.
-    if not is_plain(tensors) or any(tensor.is_inference() for tensor in tensors):
+    if not is_plain(tensors) or None in (changes := [changes_of(x) for x in tensors]):
         return False
-    question = (*map(id, tensors), *(tensor._version for tensor in tensors), *packing[2:])
+    question = (*map(id, tensors), *changes, *packing[2:])
     if mask not in _verdicts or _verdicts[mask][0] != question:
         differs = (mask & visible(packing, False)) != visible(packing, True)
         _verdicts[mask] = question, not differs.any(), packing  # the packing keeps the ids taken

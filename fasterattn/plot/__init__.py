@@ -3,9 +3,9 @@
 Each function returns a matplotlib Figure: call its `savefig`, or `pyplot.show()`.
 """
 
-from fasterattn import _extras
+from fasterattn._core import extras
 
-_extras.require("matplotlib", "plot")
+extras.require("matplotlib", "plot")
 
 from fasterattn.plot._heat_maps import attention_map, positional_encoding  # noqa: E402
 from fasterattn.plot._scaling import scaling  # noqa: E402

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import output_of
+from support.processes import output_of
 
 import fasterattn
 

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from fasterattn._verify import deviation
 from fasterattn.backends import cpu
+from fasterattn.testing._verify import deviation
 
 
 def assert_agrees(ours, theirs, *arguments, **keywords):

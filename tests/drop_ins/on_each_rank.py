@@ -16,8 +16,8 @@ import torch.distributed as dist
 from drop_ins.agreement import assert_agrees, watching_kernels
 
 import fasterattn
-from fasterattn._verify import deviation
 from fasterattn.distributed import sequence_parallel_attention
+from fasterattn.testing._verify import deviation
 
 HEADS = 6  # splits among 2 and among 3
 

@@ -22,7 +22,7 @@ from drop_ins import tiny_models
 from drop_ins.agreement import watching_kernels
 
 import fasterattn
-from fasterattn._verify import deviation
+from fasterattn.testing._verify import deviation
 
 MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
 MATCHES_SDPA = "matches SDPA, not eager"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fasterattn
-from fasterattn import _extras
+from fasterattn._core import extras
 
 
 def test_heavy_packages_load_on_first_use():
@@ -30,7 +30,7 @@ assert fasterattn.huggingface.register
     "extra, package", [("plot", "matplotlib"), ("huggingface", "transformers")]
 )
 def test_a_missing_extra_says_what_to_install(extra, package, monkeypatch):
-    _extras.require(package, extra)
+    extras.require(package, extra)
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules, f"fasterattn.{extra}", raising=False)
     monkeypatch.delitem(vars(fasterattn), extra, raising=False)
@@ -42,7 +42,7 @@ def test_a_missing_extra_says_what_to_install(extra, package, monkeypatch):
 def test_an_old_transformers_says_to_upgrade(release, monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda package: release)
     with pytest.raises(ImportError, match=f"{release} is too old, expected 5.20 or later; upgrade"):
-        _extras.require("transformers", "huggingface")
+        extras.require("transformers", "huggingface")
 
 
 def test_other_models_convert_without_the_huggingface_backend(monkeypatch):

@@ -9,8 +9,9 @@ import sys
 import torch
 from stand_in_driver import StandInDriver, interior_loop, resources
 
-from fasterattn import SparseMask, _verify
+from fasterattn import SparseMask
 from fasterattn.kernels import attention
+from fasterattn.testing import _verify
 
 LOOPING = ("_attend", "query_grad", "key_grad")
 

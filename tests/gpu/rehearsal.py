@@ -43,7 +43,7 @@ def pretend_gpu(monkeypatch, cache_folder):
 
     if not tuning.INTERPRETED:
         pytest.skip("there is a GPU, on which benchmarks/run_gpu.sh runs the real thing")
-    importlib.import_module("interpreter_patches")
+    importlib.import_module("support.interpreter_patches")
     monkeypatch.setenv("FASTERATTN_CACHE_DIR", str(cache_folder))
     monkeypatch.setattr(tuning, "_INTERPRETER", tuning.architecture()._replace(card=CARD))
     monkeypatch.setattr(tuning, "_tuned", {})

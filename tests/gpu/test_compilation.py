@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from processes import run_without_interpreter
+from support.processes import run_without_interpreter
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
 LOOPING = ("_attend", "query_grad", "key_grad")

@@ -4,12 +4,13 @@ import itertools
 
 import pytest
 import torch
-from inputs import offsets, operands
-from processes import run_python
+from support.inputs import offsets, operands
+from support.processes import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fasterattn
-from fasterattn import SparseMask, _verify
+from fasterattn import SparseMask
+from fasterattn.testing import _verify
 
 pytest.importorskip("triton")
 

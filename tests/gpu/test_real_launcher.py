@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from processes import run_without_interpreter
+from support.processes import run_without_interpreter
 
 SCRIPT = Path(__file__).with_name("launcher_cases.py")
 

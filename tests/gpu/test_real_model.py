@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 
-from fasterattn._verify import deviation
+from fasterattn.testing._verify import deviation
 
 pytest.importorskip("transformers", minversion="5.20")
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from inputs import dtype_name, offsets, operands
+from support.inputs import dtype_name, offsets, operands
 
 import fasterattn
 from fasterattn import SparseMask

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from inputs import operands
+from support.inputs import operands
 
 import fasterattn
-from fasterattn import _ops, _verify
+from fasterattn._operators import library
+from fasterattn.testing import _verify
 
 
 def leaves(target):
@@ -39,8 +40,8 @@ def test_a_backward_graph_of_the_first_release(target):
     inputs = leaves(target)
     given = dict(zip(("query", "key", "value"), (x.detach() for x in inputs), strict=True))
     fields = _verify._describe(given)[:23]
-    output, _, third, statistics = _ops.attention("triton", *fields)
-    found = _ops.attention_backward("triton", third, statistics, output, None, False, *fields)
+    output, _, third, statistics = library.attention("triton", *fields)
+    found = library.attention_backward("triton", third, statistics, output, None, False, *fields)
     expected = torch.autograd.grad(fasterattn.attention(*inputs, backend="triton"), inputs, output)
     torch.testing.assert_close(found[:3], expected, rtol=0, atol=0)
 

@@ -4,11 +4,12 @@ import importlib
 
 import pytest
 import torch
-from inputs import dtype_name, offsets
+from support.inputs import dtype_name, offsets
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fasterattn
-from fasterattn import _ops, _verify
+from fasterattn._operators import library
+from fasterattn.testing import _verify
 
 assert_close = torch.testing.assert_close
 LENGTH = 9
@@ -146,17 +147,19 @@ def test_opcheck(target, ran, dtype):
     bias = torch.randn(LENGTH, LENGTH, device=target.device, requires_grad=True)
     given = dict(zip(("query", "key", "value"), leaves, strict=True))
     problem = _verify._describe(given | {"bias": bias, "causal": True})
-    torch.library.opcheck(_ops.attention, ("triton", *problem))
+    torch.library.opcheck(library.attention, ("triton", *problem))
     assert set(ran) == {"forward", "backward"}
 
     ran.clear()
-    torch.library.opcheck(_ops.weights, ("triton", *problem._replace(value=problem.key.detach())))
+    torch.library.opcheck(
+        library.weights, ("triton", *problem._replace(value=problem.key.detach()))
+    )
     assert set(ran) == {"weights"}
 
     # What forward leaves for backward is the backend's own affair, so a real call supplies it.
-    arguments = backward_arguments(_ops.attention("triton", *problem)[0])
+    arguments = backward_arguments(library.attention("triton", *problem)[0])
     ran.clear()
-    torch.library.opcheck(_ops.attention_backward, arguments)
+    torch.library.opcheck(library.attention_backward, arguments)
     assert set(ran) == {"backward"}
 
 
@@ -166,7 +169,7 @@ def backward_arguments(output):
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is _ops.attention_backward:
+            if func is library.attention_backward:
                 seen.append(args)
             return func(*args, **kwargs or {})
 

@@ -13,7 +13,7 @@ import subprocess
 import pytest
 import torch
 
-from fasterattn._extension import extension
+from fasterattn._core.extension import extension
 
 DTYPES = [
     torch.bool,

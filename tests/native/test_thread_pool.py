@@ -16,8 +16,8 @@ from unittest import mock
 
 import pytest
 import torch
-from inputs import operands
-from processes import output_of
+from support.inputs import operands
+from support.processes import output_of
 
 from fasterattn import _C, attention, attention_weights
 

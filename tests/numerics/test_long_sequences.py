@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from inputs import DTYPES, dtype_name, offsets, operands
+from support.inputs import DTYPES, dtype_name, offsets, operands
 
 import fasterattn
 from fasterattn import SparseMask

@@ -5,7 +5,7 @@ import mmap
 import pytest
 import torch
 from drop_ins import unfused
-from inputs import DTYPES, dtype_name, operands, with_gaps
+from support.inputs import DTYPES, dtype_name, operands, with_gaps
 
 import fasterattn
 

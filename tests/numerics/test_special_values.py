@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from inputs import DTYPES, dtype_name, operands
+from support.inputs import DTYPES, dtype_name, operands
 
 import fasterattn
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from inputs import DTYPES, dtype_name, operands
+from support.inputs import DTYPES, dtype_name, operands
 
 import fasterattn
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from inputs import DTYPES, dtype_name, operands
+from support.inputs import DTYPES, dtype_name, operands
 
 import fasterattn
-from fasterattn._verify import deviation
+from fasterattn.testing._verify import deviation
 
 
 def options_for(target, dtype=torch.float32):

@@ -1,0 +1,1 @@
+"""Other libraries' calling conventions, in terms of `attention`."""

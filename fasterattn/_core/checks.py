@@ -1,0 +1,141 @@
+"""Checks of single arguments. Each error names the argument, what came and what was expected."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._core.problem import Problem, score_dtype
+
+FLOAT_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+# Beyond any length, and small enough that sums of positions stay inside an int64.
+LARGEST_INDEX = 2**60
+LEARNED_SLOPES = (
+    "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass learned "
+    "slopes through bias"
+)
+
+
+def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be an ordinary strided tensor, got {kind}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, expected the query's device, {device}")
+
+
+def check_floating(name: str, tensor: Tensor, advice: str = "") -> None:
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}{advice}"
+        )
+
+
+def check_broadcasts(name: str, shape: Sequence[int], scores_shape: Sequence[int]) -> None:
+    fits = len(shape) <= len(scores_shape)
+    for size, wanted in zip(reversed(shape), reversed(scores_shape), strict=False):
+        fits = fits and (size == wanted or size == 1)
+    if not fits:
+        raise ValueError(
+            f"{name} has shape {list(shape)}, which does not broadcast to the scores' shape, "
+            f"{list(scores_shape)}"
+        )
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    if type(value) is not int and not isinstance(value, torch.SymInt):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an int, got {value!r}")
+        value = int(value)
+    if least is not None and value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return value
+
+
+def count(name: str, value: Any, least: int) -> int:
+    """An int for which every value past any possible length means the same."""
+    checked = integer(name, value, least)
+    return LARGEST_INDEX if checked > LARGEST_INDEX else checked
+
+
+def finite(name: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, torch.SymFloat):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        value = float(value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return value
+
+
+def probability(name: str, value: Any) -> float:
+    checked = finite(name, value)
+    if not 0 <= checked <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+    return checked
+
+
+def positive(name: str, value: Any) -> float:
+    checked = finite(name, value)
+    if checked <= 0:
+        raise ValueError(f"{name} must be positive or None, got {value}")
+    return checked
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def window_sides(window: Any) -> tuple[int | None, int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right) of ints or None, got {window!r}")
+    left, right = window
+    return (
+        None if left is None else count("window's left side (None is unbounded)", left, 0),
+        None if right is None else count("window's right side (None is unbounded)", right, 0),
+    )
+
+
+def per_head(name: str, tensor: Any, heads: int, query: Tensor) -> Tensor:
+    """One number for each head, returned contiguous and in the scores' dtype."""
+    check_tensor(name, tensor, query.device)
+    check_floating(name, tensor)
+    if tensor.shape != (heads,):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, expected one value per query head, [{heads}]"
+        )
+    return tensor.to(score_dtype(query.dtype)).contiguous()
+
+
+def check_offset_values(name: str, starts: Tensor, tokens: int, longest: int | None) -> None:
+    """Reads `starts`, so it is for backends on which that costs no synchronisation."""
+    values = starts.tolist()
+    if values[0] != 0:
+        raise ValueError(f"cu_seqlens_{name} must start at 0, got {values[0]}")
+    for at, (start, stop) in enumerate(itertools.pairwise(values)):
+        if stop < start:
+            raise ValueError(
+                f"cu_seqlens_{name} must not decrease, got {start} then {stop} at index {at}"
+            )
+        if longest is not None and stop - start > longest:
+            raise ValueError(
+                f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} holds a sequence of "
+                f"{stop - start} tokens"
+            )
+    if values[-1] > tokens:
+        raise ValueError(f"cu_seqlens_{name} ends at {values[-1]}, past the {tokens} packed tokens")
+
+
+def check_sequences(problem: Problem) -> None:
+    if problem.query_starts is None or problem.key_starts is None:
+        return
+    check_offset_values("q", problem.query_starts, problem.query.shape[2], problem.max_queries)
+    check_offset_values("k", problem.key_starts, problem.key.shape[2], problem.max_keys)

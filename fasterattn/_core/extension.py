@@ -1,0 +1,48 @@
+"""Loads the C++ extension, and chooses its instruction set."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fasterattn._core.problem import (
+    Problem,  # imports torch first, whose OpenMP runtime is then shared
+)
+
+_REMEDY = (
+    "Rebuild it for this Python with `pip install --force-reinstall --no-deps .` in fasterattn's "
+    "source folder, or `make build` in a development checkout; both need a C++17 compiler."
+)
+
+if TYPE_CHECKING:
+    from fasterattn import _C as extension
+else:
+    try:
+        extension = importlib.import_module("fasterattn._C")
+    except ImportError as error:
+        raise ImportError(
+            f"fasterattn's C++ extension is missing or cannot be loaded ({error}). {_REMEDY}"
+        ) from error
+
+if getattr(extension, "FIELDS", None) != list(Problem._fields):
+    raise ImportError(f"fasterattn's C++ extension was built from other sources. {_REMEDY}")
+
+if _forced := os.environ.get("FASTERATTN_ISA"):
+    if _forced not in extension.instruction_sets():
+        raise ImportError(
+            f"FASTERATTN_ISA is {_forced!r}, expected one that this machine runs: "
+            f"{', '.join(extension.instruction_sets())}"
+        )
+    extension.set_instruction_set(_forced)
+
+
+@contextlib.contextmanager
+def using_instruction_set(name: str) -> Iterator[None]:
+    """Process-wide. A backward pass must run on the instruction set of its forward pass."""
+    previous = extension.instruction_set()
+    extension.set_instruction_set(name)
+    try:
+        yield
+    finally:
+        extension.set_instruction_set(previous)

@@ -1,0 +1,182 @@
+"""The validated description of one attention call, which is all that a backend sees."""
+
+import enum
+from typing import Annotated, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+TILE = 64  # queries and keys in one tile of a SparseMask; one int64 holds a tile's row
+FULL_TILE = -1  # in `tile_kinds`: every key of the tile is visible to every query
+
+
+class Role(enum.Flag):
+    """What code that treats all fields alike must know about one. Each has at least one role."""
+
+    FULL_BATCH = enum.auto()  # its first axis is the batch
+    BROADCAST_BATCH = enum.auto()  # its first axis is the batch, or of size 1
+    READS_BATCH_INDEX = enum.auto()  # so that samples cannot be moved to other places in a batch
+    DIFFERENTIABLE = enum.auto()
+    HIDES_KEYS = enum.auto()
+    POSITIONAL = enum.auto()  # depends on a query's place in a way that slicing the rows would lose
+    SCALED_SCORES = enum.auto()  # changes the scores or meets them, after their scale is applied
+    PER_SCORE = enum.auto()  # adds work to every score, even in a wholly visible tile
+    FAST_ROUTE = enum.auto()  # `cpu.forward_if_simple` honours it, or declines the call
+    TORCH_SDPA = enum.auto()  # `backends.sdpa` expresses it
+
+
+_OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.FAST_ROUTE | Role.TORCH_SDPA
+_LIMIT = Role.HIDES_KEYS | Role.TORCH_SDPA
+_BY_PLACE = _LIMIT | Role.POSITIONAL
+_CHANGES_SCORES = Role.SCALED_SCORES | Role.PER_SCORE
+_ADDED = _CHANGES_SCORES | Role.TORCH_SDPA
+_CHECKED_NUMBER = Role.FAST_ROUTE | Role.TORCH_SDPA
+
+
+class Problem(NamedTuple):
+    """Operands at rank 4 on one device, with every option in its one canonical form.
+
+    The fields are also the arguments of the torch.library operators, in this order, so a new one
+    comes last. One that is off is None.
+    """
+
+    query: Annotated[Tensor, _OPERAND]  # [B, H, L, E], any strides
+    key: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, E]; Hkv divides H
+    value: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, Ev]
+    # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
+    mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH]
+    bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE]
+    # Both [H], contiguous, in the scores' dtype.
+    sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE]
+    alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL]
+    # int64 []; given exactly when dropout_p > 0.
+    seed: Annotated[Tensor | None, Role.PER_SCORE | Role.READS_BATCH_INDEX | Role.TORCH_SDPA]
+    left: Annotated[int | None, _BY_PLACE]  # keys visible before the query's position
+    right: Annotated[int | None, _BY_PLACE]  # and after it; causal attention is 0
+    query_offset: Annotated[int, _CHECKED_NUMBER]
+    top_k: Annotated[int | None, _CHANGES_SCORES]  # may exceed S
+    scale: Annotated[float | None, _CHECKED_NUMBER]  # read it through `score_scale`
+    softcap: Annotated[float | None, _CHANGES_SCORES]
+    dropout_p: Annotated[float, _CHECKED_NUMBER]
+
+    # A SparseMask, in place of `mask`: the visible tiles of each row of tiles, by rising column.
+    # The offsets, int64 [B or 1, H or 1, ceil(L / TILE) + 1], point into the next two.
+    tile_offsets: Annotated[Tensor | None, _BY_PLACE | Role.BROADCAST_BATCH] = None
+    tile_columns: Annotated[Tensor | None, _BY_PLACE] = None  # int32 [tiles]
+    tile_kinds: Annotated[Tensor | None, _BY_PLACE] = None  # FULL_TILE, or an index into:
+    # int64 [patterns, TILE]; bit j of word i: i sees j.
+    tile_patterns: Annotated[Tensor | None, _BY_PLACE] = None
+
+    # Packed sequences: B is 1, there is no mask or bias, and each sequence is aligned
+    # bottom-right. The offsets are int64 [sequences + 1] and contiguous. Their values have not
+    # been checked: that would synchronise a GPU.
+    query_starts: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
+    key_starts: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
+    max_queries: Annotated[int | None, _LIMIT] = None  # the caller's bounds on one sequence
+    max_keys: Annotated[int | None, _LIMIT] = None
+
+    # The SparseMask again, as a GPU walks it; see `sorted_lines`. None if it was stored without.
+    tile_spans: Annotated[Tensor | None, _BY_PLACE | Role.BROADCAST_BATCH] = None
+    tile_entries: Annotated[Tensor | None, _BY_PLACE] = None
+
+    @property
+    def score_scale(self) -> float:
+        return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
+
+    def tiles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The four tensors of the SparseMask, which must be present."""
+        tiles = (self.tile_offsets, self.tile_columns, self.tile_kinds, self.tile_patterns)
+        return cast(tuple[Tensor, Tensor, Tensor, Tensor], tiles)
+
+
+FIELD_TYPES = {name: hint.__origin__ for name, hint in Problem.__annotations__.items()}
+ROLES: dict[str, Role] = {
+    name: hint.__metadata__[0] for name, hint in Problem.__annotations__.items()
+}
+
+
+def fields_with(roles: Role) -> tuple[str, ...]:
+    """The names of the fields that have any of these roles, in order."""
+    return tuple(name for name in Problem._fields if ROLES[name] & roles)
+
+
+def any_is_set(problem: Problem, names: tuple[str, ...]) -> bool:
+    return any(getattr(problem, name) is not None for name in names)
+
+
+class Saved(NamedTuple):
+    """What a backward pass needs of its forward pass.
+
+    It subtracts dO . O from every key's dO . V. The rounding of a 16-bit output would be the same
+    error for all of a row's keys, and add up in dQ when keys and values have a mean. So a backend
+    saves the output in the scores' dtype, or else with its residual.
+    """
+
+    output: Tensor
+    residual: Tensor | None  # what rounding took from `output`, in the same dtype
+    statistics: Tensor
+
+    def unrounded(self) -> Tensor:
+        return self.output if self.residual is None else self.output.float() + self.residual
+
+
+class Gradients(NamedTuple):
+    """What a backend's backward pass returns, each in the shape and dtype of its operand."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None  # contiguous
+
+
+def score_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of scores, statistics and accumulators for inputs of `dtype`."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised [B, H, N, width] tensor whose first three axes nest as those of `like`.
+
+    A caller who transposed [B, N, H, E] on the way in can then transpose and view for free.
+    """
+    batch, heads, length, own_width = like.shape
+    if like.is_contiguous():
+        if width == own_width:
+            return torch.empty_like(like, dtype=dtype)  # the same, in half the time
+        return like.new_empty(batch, heads, length, width, dtype=dtype)
+    strides = like.stride()
+    # An expanded axis says nothing about the layout, so it goes outermost.
+    order = [axis for axis in range(3) if strides[axis] == 0]
+    order += sorted((axis for axis in range(3) if axis not in order), key=lambda a: -strides[a])
+    return torch.empty_permuted(
+        (batch, heads, length, width), (*order, 3), dtype=dtype or like.dtype, device=like.device
+    )
+
+
+def empty_output(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
+    return empty_like_rows(problem.query, problem.value.shape[3], dtype)
+
+
+def with_adjacent_features(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy that can be read by the vector. Expanded axes stay expanded."""
+    strides = tensor.stride()
+    if strides[3] == 1:
+        return tensor
+    distinct = [size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True)]
+    compact = tensor.as_strided((*distinct[:3], tensor.shape[3]), strides).contiguous()
+    return compact.expand(tensor.shape)
+
+
+def empty_weights(problem: Problem) -> Tensor:
+    return problem.query.new_empty(*problem.query.shape[:3], problem.key.shape[2])
+
+
+def empty_statistics(problem: Problem) -> Tensor:
+    """[B, H, 3, L]: `row_max` of the logits, `row_sum` of exp(logit - row_max), and `threshold`.
+
+    The sink counts as a logit. An empty row has a finite first entry and a sum of 0. The two are
+    kept apart because their log-sum-exp would lose the sum under a bias of -1e9. The top-k
+    threshold is the backend's own affair.
+    """
+    batch, heads, length, _ = problem.query.shape
+    return problem.query.new_empty(batch, heads, 3, length, dtype=score_dtype(problem.query.dtype))

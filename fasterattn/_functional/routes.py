@@ -1,0 +1,117 @@
+"""The choice of a call's route: the shortest that is right for it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fasterattn import backends
+from fasterattn._core.extension import extension
+from fasterattn._core.problem import Problem, Role, fields_with
+from fasterattn._core.torch_internals import is_unobserved, may_autocast
+from fasterattn._functional.batching import over_batch_axes
+from fasterattn._functional.normalise import describe
+from fasterattn._operators import autograd, library
+from fasterattn.backends import cpu, reference, sdpa
+
+# Takes a backend's name and a problem at rank 4.
+Route = Callable[[str, Problem], Sequence[Tensor]]
+
+# An option keeps a call off the fast route unless its field says otherwise.
+_UNUSED = {
+    name: parameter.default
+    for name, parameter in inspect.signature(describe).parameters.items()
+    if name not in fields_with(Role.FAST_ROUTE)
+}
+
+
+class Wanted(NamedTuple):
+    """What a caller wants, and the ways to get it."""
+
+    beyond_output: str | None  # in words
+    reference: Route
+    kernel: Route  # for plain tensors that need no gradient
+    function: Route  # for plain tensors
+    operator: Route
+
+
+OUTPUT = Wanted(
+    None,
+    reference=lambda _, problem: reference.attention(problem)[:1],
+    kernel=lambda backend, problem: backends.kernels(backend).forward(problem, False)[:1],
+    function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:1],
+    operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:1],
+)
+OUTPUT_AND_LSE = Wanted(
+    "the lse",
+    reference=lambda _, problem: reference.attention(problem),
+    kernel=lambda backend, problem: library.run_attention(backend, *problem)[:2],
+    function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:2],
+    operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:2],
+)
+WEIGHTS = Wanted(
+    "the weights",
+    reference=lambda _, problem: [reference.weights(problem)],
+    kernel=lambda backend, problem: backends.kernels(backend).weights(problem)[:1],
+    function=lambda backend, problem: autograd.weights.directly(backend, *problem)[:1],
+    operator=lambda backend, problem: autograd.weights.operator(backend, *problem)[:1],
+)
+
+
+def run(
+    wanted: Wanted,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    backend: str | None,
+    options: dict[str, Any],
+) -> Sequence[Tensor]:
+    """Checks the arguments, and returns what is `wanted`. `options` are those of `describe`."""
+    is_direct, is_output = is_unobserved(), wanted.beyond_output is None
+    if (
+        is_direct
+        and is_output
+        and extension.all_are(options, _UNUSED)
+        and (backend is None or backend == "cpu")
+        and not may_autocast()
+        and (output := cpu.forward_if_simple(query, key, value, options)) is not None
+    ):
+        return (output,)
+
+    problem = describe(query, key, value, **options)
+    name = backends.choose(backend, problem, wanted.beyond_output)
+    route: Route
+    if name == "reference":
+        route = wanted.reference
+    elif name == "sdpa":
+        route = _through_sdpa
+    elif not (is_direct and extension.are_plain(problem)):
+        # An exported program may yet be trained, and so keeps the operator that serves both.
+        is_inference = _is_compiling_for_now() and not autograd.learned(problem)
+        route = _for_inference if is_output and is_inference else wanted.operator
+    elif not (learned := autograd.learned(problem)):
+        route = wanted.kernel
+    elif is_output and learned[-1] < autograd.OPERANDS:
+        route = autograd.of_operands
+    else:
+        route = wanted.function
+
+    if problem.query is query and query.dim() == 4:
+        return route(name, problem)
+    results = over_batch_axes(lambda part: route(name, part), problem)
+    added = tuple(range(4 - max(query.dim(), key.dim(), value.dim())))  # to operands of rank 2 or 3
+    return [result.squeeze(added) for result in results] if added else results
+
+
+def _through_sdpa(backend: str, problem: Problem) -> Sequence[Tensor]:
+    return [sdpa.attention(problem)]
+
+
+def _for_inference(backend: str, problem: Problem) -> Sequence[Tensor]:
+    return [library.inference(backend, *problem)]
+
+
+def _is_compiling_for_now() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()

@@ -1,0 +1,1 @@
+"""The kernels as torch operators, with their derivatives."""

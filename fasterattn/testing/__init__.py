@@ -1,0 +1,1 @@
+"""The tolerance rule, by which the tests, the benchmarks and the command judge a result."""

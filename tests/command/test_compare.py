@@ -1,0 +1,174 @@
+import argparse
+import codecs
+import contextlib
+import json
+import math
+import random
+
+import pytest
+import torch
+import transformers
+from drop_ins import hub, tiny_models
+
+from fasterattn.cli import compare
+from fasterattn.cli._text_file import read_text
+from fasterattn.cli.errors import CommandError
+
+WORDS = ["the", "river", "rose", "over", "post"]
+TEXT = "Café on the river.\n\nIt rose — over the post."
+
+
+def run(*command_line):
+    parser = argparse.ArgumentParser()
+    compare.add_arguments(parser)
+    return compare.run(parser.parse_args(["--repeats=1", *map(str, command_line)]))
+
+
+def report(capsys, *command_line):
+    assert run(*command_line, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def saved(folder, model, positions=40):
+    vocabulary = ["[PAD]", "[SEP]", "[CLS]", "[MASK]", "[UNK]", *WORDS]
+    tokenizer = transformers.BertTokenizer({token: n for n, token in enumerate(vocabulary)})
+    tokenizer.model_max_length = positions
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def text_file(folder, content):
+    path = folder / "text.txt"
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize(
+    "model_type, kind", [("bert", "encoder"), ("llama", "decoder"), ("t5", "encoder-decoder")]
+)
+def test_each_kind_of_model(model_type, kind, tmp_path, capsys, kernel_calls):
+    folder = saved(tmp_path, tiny_models.build(model_type, "eager"))
+    found = report(capsys, folder, "--top-k", "2,1000")
+    own, dense, narrow, wide = found["results"]
+    assert (found["format_version"], found["kind"], found["tokens"]) == (1, kind, 40)
+    assert [row["top_k"] for row in found["results"]] == [None, None, 2, 1000]
+    assert {problem.top_k for _, problem in kernel_calls} == {None, 2, 1000}
+    assert narrow["error"] > 1000 * max(dense["error"], wide["error"])
+    assert own["error"] == 0 and dense["agreement"] == 1
+    assert abs(math.log(dense["perplexity"] / own["perplexity"])) < narrow["error"] / 100
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_the_model_runs_on_the_chosen_device(device, tmp_path, capsys):
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    found = report(capsys, saved(tmp_path, tiny_models.build("gpt2", "eager")), "--device", device)
+    assert (found["device"], found["results"][1]["agreement"]) == (device, 1)
+
+
+def test_perplexity_is_the_models_own_loss(tmp_path, capsys):
+    model = tiny_models.build("gpt2", "eager")
+    path = text_file(tmp_path, " ".join(WORDS).encode())
+    ids = torch.tensor([[2, 5, 6, 7, 8, 9, 1]])
+    perplexity = report(capsys, saved(tmp_path, model), "--text", path)["results"][0]["perplexity"]
+    torch.testing.assert_close(torch.tensor(perplexity), model(ids, labels=ids).loss.exp())
+
+
+def test_the_table_says_that_the_text_was_cut(tmp_path, capsys):
+    headless = tiny_models.build("roberta", "eager", max_position_embeddings=22, pad_token_id=1)
+    path = text_file(tmp_path, b"the river " * 50)
+    assert run(saved(tmp_path, headless.roberta), "--text", path, "--top-k", "4") == 0
+    output = capsys.readouterr().out
+    assert "has 102 tokens and was cut to 20" in output
+    assert "fasterattn k=4" in output and "hidden state" in output and "erplexity" not in output
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_text_is_read_however_it_was_saved(encoding, line_end, tmp_path):
+    content = (TEXT + "\n").replace("\n", line_end).encode(encoding)
+    assert read_text(text_file(tmp_path, content)) == TEXT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "“Thirty years,” she said.",
+        "Zażółć gęślą jaźń. Привет, как дела?",
+        "一つ目の文です。 It has two scripts.",
+        "The log shows \x1b[31mred\x1b[0m where the river rose.",
+        "# coding: latin-1\nThe café is shut.",
+    ],
+    ids=["quoted", "slavic", "japanese", "colours", "declaration"],
+)
+def test_what_a_text_says_does_not_change_how_it_is_read(text, encoding, tmp_path):
+    assert read_text(text_file(tmp_path, text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "is empty"),
+        (codecs.BOM_UTF8 + b" \r\n", "is empty"),
+        (b"one\ntwo\ncaf\xe9", r"is not UTF-8 text \(byte 0xe9 on line 3\)"),
+        (codecs.BOM_UTF8 + b"one\n\xff", r"byte 0xff on line 2"),
+        (TEXT.encode("cp1252"), r"is not UTF-8 text \(byte 0xe9 on line 1\)"),
+        ("日本語の文です。".encode("shift_jis"), "is not UTF-8 text"),
+        (TEXT.encode("utf-16")[:-1], "is not UTF-16 text"),
+        (b"PK\x03\x04\x00\x00\x00\x00", "binary data"),
+    ],
+)
+def test_bad_text_gets_one_line(content, message, tmp_path):
+    with pytest.raises(CommandError, match=rf"^\S*text.txt .*{message}.*\Z"):
+        run("never-loaded", "--text", text_file(tmp_path, content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_numbers_are_read_rightly_or_refused(encoding, tmp_path):
+    generator, opened = random.Random(0), 0
+    for length in range(1, 200):
+        text = "".join(generator.choices("0123456789" * 2 + ".,;-+()= ", k=length)).strip()
+        with contextlib.suppress(CommandError):
+            assert read_text(text_file(tmp_path, text.encode(encoding))) == text
+            opened += 1
+    assert opened
+
+
+def test_bad_models_get_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    tiny_models.build("gpt2", "eager").save_pretrained(tmp_path / "no-tokenizer")
+    tiny_models.build("vit", "eager").save_pretrained(tmp_path / "images")
+    tiny_models.build("gpt2", "eager").config.save_pretrained(tmp_path / "no-weights")
+    for model, message in [
+        ("nobody/nothing", "cannot find the model nobody/nothing"),
+        (tmp_path / "missing", "cannot find the model"),
+        (tmp_path, "config.json"),
+        (tmp_path / "no-tokenizer", "has no tokenizer files"),
+        (tmp_path / "no-weights", "cannot load"),
+        (tmp_path / "images", "needs a text model"),
+        (saved(tmp_path / "bloom", tiny_models.build("bloom", "eager")), "bloom does not call"),
+    ]:
+        with pytest.raises(CommandError, match=rf"^.*{message}.*\Z"):
+            run(model)
+    with pytest.raises(CommandError, match=r"cannot read .*: No such file"):
+        run("never-loaded", "--text", tmp_path / "missing.txt")
+
+
+@pytest.mark.parametrize("top_k", ["0", "16,", "1.5", "-3"])
+def test_top_k_must_be_positive_whole_numbers(top_k, capsys):
+    with pytest.raises(SystemExit):
+        run("never-loaded", f"--top-k={top_k}")
+    assert "--top-k: expected a positive whole number" in capsys.readouterr().err
+
+
+@pytest.mark.download
+def test_distilgpt2_runs_1024_tokens(capsys, kernel_calls):
+    hub.require("distilbert/distilgpt2")
+    own, dense, sparse = report(capsys, "distilbert/distilgpt2", "--top-k", "64")["results"]
+    assert {problem.query.shape[2] for _, problem in kernel_calls} == {1024}
+    assert dense["agreement"] == 1 and sparse["error"] > 1000 * dense["error"]
+    assert own["perplexity"] < sparse["perplexity"] < 2 * own["perplexity"]
