@@ -5,13 +5,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
-CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
 # The numerics tests, on a build of the kernels that runs in another process.
 REMOTE := $(PYTEST) -q -p native.remote tests/numerics
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 
-.PHONY: build demo test lint format bench bench-avx2 bench-mkl fuzz sanitize emulate clang packages clean
+.PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
+.PHONY: fuzz sanitize emulate clang packages clean
 
 .venv/installed: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -26,12 +27,19 @@ demo: build
 	$(BIN)/fasterattn bench --quick
 
 test: build
-	$(PYTEST) -q --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m "not compiler" $(ARGS)
+
+test-quick: build
+	$(PYTEST) -q --numprocesses 2 --dist worksteal @tests/quick.txt $(ARGS)
+
+# The Triton kernels, for every listed architecture. It needs no GPU.
+compile: build
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m compiler tests/gpu $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	$(BIN)/mypy setup.py csrc/build_plan.py
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -55,6 +63,9 @@ bench-mkl: build
 	$(CXX) -shared -fPIC benchmarks/mkl_vendor.cpp -o build/mkl_vendor.so
 	LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so \
 	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k mkl- --results build/cpu-mkl.json $(ARGS)
+
+bench-host: build
+	$(BIN)/python benchmarks/gpu/host_time.py
 
 # FUZZ_CASES for each instruction set, and a fifth as many in Triton's interpreter.
 fuzz: build

@@ -130,10 +130,10 @@ class Spec(NamedTuple):
 def view(buffer: Any, least_lanes: int = _SMALLEST_DOT) -> View:
     """A buffer that is read and written by tile. Its width is a compile-time constant."""
     batch, head, line, column = buffer.strides
-    width, *parts = _width_and_parts(buffer.shape[3], least_lanes)
+    width, lanes, more = _width_and_parts(buffer.shape[3], least_lanes)
     wide = constant(buffer.span() >= 2**31)
     return View(
-        buffer, batch, head, line, column, width, _multiple(batch, head, line), *parts, wide
+        buffer, batch, head, line, column, width, _multiple(batch, head, line), lanes, more, wide
     )
 
 

@@ -4,6 +4,7 @@ When there are too few rows to fill the GPU, as in decoding, each block's keys a
 several programs, and a second kernel merges their partial sums.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,9 @@ def attend(plan: Plan, output: Buffer, residual: Buffer | None) -> None:
     """Writes the output and the statistics of the plan's region."""
     tiling, results = plan.tiling("forward"), output_views(output, residual)
     programs, decoding = plan.row_programs(tiling), plan.is_decoding
-    splits = plan.splits(programs) if plan.is_short_chunk else 1
+    # Partial sums take scratch for the whole program, so one region of many gets none.
+    is_whole = plan.region.size == math.prod(output.shape[:3])
+    splits = plan.splits(programs) if plan.is_short_chunk and is_whole else 1
     if splits == 1:
         plan.launch(_attend, (programs,), tiling, results, None, decoding)
         return
@@ -157,7 +160,7 @@ def _merge(
 def _partial_sums(call: Call, partials: Partials, slot: tl.tensor) -> tl.tuple:
     """Pointers to each part."""
     lines = partials.sums + slot[:, None] * (call.value.lanes + call.value.more_lanes)
-    pointers = (lines + tl.arange(0, call.value.lanes),)
+    pointers: tl.tuple = (lines + tl.arange(0, call.value.lanes),)
     if call.value.more_lanes:
         pointers += (lines + call.value.lanes + tl.arange(0, call.value.more_lanes),)
     return pointers

@@ -49,7 +49,7 @@ def _part(
 def load_tile(view: View, block: tl.tuple, edge: tl.constexpr = True) -> tl.tuple:
     """Zero outside the tensor. `block` is `Rows` or `Keys`, all valid unless on an `edge`."""
     pointers, inside = _part(view, block, 0, view.lanes, edge)
-    tile = (tl.load(pointers, inside, other=0.0),)
+    tile: tl.tuple = (tl.load(pointers, inside, other=0.0),)
     if view.more_lanes:
         more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, edge)
         tile += (tl.load(more_pointers, more_inside, other=0.0),)
@@ -68,7 +68,7 @@ def store_tile(view: View, block: tl.tuple, tile: tl.tuple, add: tl.constexpr = 
 @triton.jit
 def zero_tile(view: View, lines: tl.constexpr) -> tl.tuple:
     """float32, in the parts of `view`."""
-    tile = (tl.zeros([lines, view.lanes], tl.float32),)
+    tile: tl.tuple = (tl.zeros([lines, view.lanes], tl.float32),)
     if view.more_lanes:
         tile += (tl.zeros([lines, view.more_lanes], tl.float32),)
     return tile

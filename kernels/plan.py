@@ -84,8 +84,9 @@ class Plan(NamedTuple):
         fold = self._fold(rows) if name == "decode" or kernel == "forward" else 1
         if tiles is not None:
             keys = min(keys, TILE)
-            if tiles.entries is not None:
+            if tiles.entries is not None and self.call.bias is None:
                 # Triton shares the stages between the list's loads and those that they address.
+                # Tiles of a bias would not leave room for that many.
                 stages = 2 * stages - 1
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel != "selection" and self.program.allows_tf32

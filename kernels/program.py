@@ -100,6 +100,7 @@ class Launch:
                 if stages == 1:
                     raise
         if not INTERPRETED:
+            self.compiled = compiled  # Triton unloads a kernel that nothing holds
             run, grid, no_hooks = compiled.run, (*self.grid, 1, 1)[:3], (None, None, None)
             rest = compiled.function, compiled.packed_metadata, *no_hooks, *_bare(arguments)
             self.start = lambda stream: run(*grid, stream, *rest)
@@ -149,7 +150,8 @@ class Program:
 
 def run(planner: Callable[..., None], problem: Problem, *others: Tensor | bool | None) -> None:
     """Runs what `planner(program, problem, *others)` launches, on the current device and stream."""
-    tensors, addresses, described = [], [], [*problem, *others]
+    tensors, addresses = [], []
+    described: list[Any] = [*problem, *others]
     for place, argument in enumerate(described):
         if argument is not None and isinstance(argument, Tensor):
             address = argument.data_ptr()

@@ -63,7 +63,7 @@ def dot_products(left: tl.tuple, right: tl.tuple, total: tl.tensor, spec: Spec) 
 def add_product(total: tl.tuple, tile: tl.tensor, operand: tl.tuple, spec: Spec) -> tl.tuple:
     """`total + tile @ operand`, with the float32 tile rounded to the operand's dtype."""
     rounded = tile.to(operand[0].dtype)
-    sums = (tl.dot(rounded, operand[0], total[0], input_precision=spec.precision),)
+    sums: tl.tuple = (tl.dot(rounded, operand[0], total[0], input_precision=spec.precision),)
     if len(operand) == 2:
         sums += (tl.dot(rounded, operand[1], total[1], input_precision=spec.precision),)
     return sums

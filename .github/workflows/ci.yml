@@ -19,6 +19,7 @@ jobs:
         command:
           - make lint
           - make test
+          - make compile
           - make build && .ci/triton-3.6
           - make sanitize
           - make clang

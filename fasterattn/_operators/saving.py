@@ -25,10 +25,13 @@ _in_field_order = itemgetter(*map((_TENSORS + _SCALARS).index, range(len(_KINDS)
 def save(ctx: Any, problem: Problem, saved: Saved) -> None:
     ctx.scalars, ctx.output_alias = _scalars_of(problem), None
     output, residual, statistics = saved
+    # The caller may change a 16-bit output in place.
     if residual is not None and is_plain((output,)):
-        # The caller may change a 16-bit output in place. This alias sees that, and holds no memory.
+        # This alias sees that, and holds no memory.
         ctx.output_alias = alias = output.detach()
         output, alias.data = output.data, output.new_empty(0)
+    elif residual is not None:
+        output = output.clone()  # Inductor drops the copy
     ctx.save_for_backward(output, residual, statistics, *_tensors_of(problem))
 
 

@@ -68,6 +68,14 @@ def test_a_pickled_sparse_mask(kernel_calls):
     assert [problem.tile_offsets is not None for _, problem in kernel_calls] == [True]
 
 
+def test_a_pickled_sparse_mask_is_admitted_as_a_safe_global():
+    with torch.serialization.safe_globals([fasterattn.SparseMask]):
+        mask = torch.load(RELEASE / "sparse-mask.pt", weights_only=True)["mask"]
+        torch.save(mask.to("cpu"), file := io.BytesIO())
+        again = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(again.to_dense(), mask.to_dense())
+
+
 def test_pickled_functions_and_classes_are_the_public_ones():
     saved = load("public-names.pt")
     assert len(saved) == 24

@@ -76,6 +76,8 @@ def per_score(kernel):
         "tile": f"{rows} x {keys}",
         "instructions": round(len(loop) / scores_each, 2),
         "barriers": loop.count("BAR"),
+        "blocking_loads": loop.count("LDG"),
+        "copies": loop.count("LDGSTS"),
         "exponentials": round(loop.count("MUFU") / scores_each, 2),
     }
 

@@ -13,7 +13,7 @@ import torch
 import triton
 
 import fasterattn
-from fasterattn.kernels import program, tuning
+from fasterattn.kernels import forward, program, tuning
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks/gpu"))
 
@@ -86,6 +86,12 @@ def same_bytes(driver):
     assert len({str(launches) for launches in expected}) == len(calls)
     for call in calls:
         call()
+    unloaded = mock.Mock()
+    with mock.patch.object(
+        triton.runtime.driver.active.utils, "unload_module", unloaded, create=True
+    ):
+        forward._attend.device_caches.clear()  # as when two threads compile one kernel at once
+    unloaded.assert_not_called()
     with mock.patch.object(triton.JITFunction, "run", None):
         assert [launches_of(driver, call) for call in calls] == expected
 

@@ -88,7 +88,6 @@ def resources(kernel):
         "wgmma": bool(wgmma),
         "serialised": bool(wgmma) and all("gsb0" in instruction for instruction in wgmma),
         "prefetches": "cp.async" in kernel.asm["ptx"],
-        "short_loads": len(re.findall(r"ld\.global\S*\.b16", kernel.asm["ptx"])),
     }
 
 
@@ -109,8 +108,8 @@ def has_branch_among_products(kernel):
 def interior_loop(kernel):
     """The opcodes that a thread runs for one wholly visible tile: the leanest full-sized loop."""
     loops = product_loops(kernel)
-    exponentials = max(loop.count("MUFU") for loop in loops)
-    return next(loop for loop in loops if 1.5 * loop.count("MUFU") > exponentials)
+    exponentials = max((loop.count("MUFU") for loop in loops), default=0)
+    return next((loop for loop in loops if 1.5 * loop.count("MUFU") > exponentials), [])
 
 
 def product_loops(kernel):

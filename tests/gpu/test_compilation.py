@@ -7,6 +7,8 @@ import pytest
 from support.processes import run_without_interpreter
 
 SCRIPT = Path(__file__).with_name("compile_cases.py")
+pytestmark = pytest.mark.compiler
+
 LOOPING = ("_attend", "query_grad", "key_grad")
 # Bytes for each thread.
 MOST_SPILLED = {
@@ -74,7 +76,9 @@ def test_odd_sizes_load_by_the_vector_and_take_one_softmax(case):
     kernels = compiled("sm_90", case)
     assert_matrix_loops_are_sound(kernels)
     for kernel in looping(kernels):
-        assert kernel["short_loads"] == 0 and kernel["exponentials"] < 1.1, kernel
+        # Single elements would take 32 loads or more for each operand.
+        assert kernel["blocking_loads"] + kernel["copies"] <= 16, kernel
+        assert kernel["exponentials"] < 1.1, kernel
 
 
 def test_a_new_length_compiles_nothing():

@@ -79,10 +79,15 @@ def test_top_k_in_pieces(target, monkeypatch, launches, name, batch, heads, quer
     assert max(sizes) <= rows
 
 
-def test_top_k_scratch_is_bounded_at_any_length(monkeypatch):
+@pytest.mark.parametrize(("queries", "keys"), [(100_000, 100_000), (30_000, 1_000_000)])
+def test_top_k_scratch_is_bounded_at_any_length(monkeypatch, queries, keys):
+    monkeypatch.setattr(
+        tuning, "architecture", lambda: tuning._INTERPRETER._replace(processors=132)
+    )
     monkeypatch.setattr(Program, "run", lambda program, *_: used.append(program.scratch_bytes))
-    query, used = torch.empty(1, 2, 100_000, 64, device="meta"), []
-    attention.forward(_verify._describe({"query": query, "key": query, "value": query, "top_k": 9}))
+    query, key = (torch.empty(1, 2, length, 64, device="meta") for length in (queries, keys))
+    used = []
+    attention.forward(_verify._describe({"query": query, "key": key, "value": key, "top_k": 9}))
     assert 0 < used[0] <= 256e6
 
 

@@ -1,8 +1,11 @@
 """What the Triton backend keeps for its backward pass, and what that pass accepts."""
 
+import functools
+
 import pytest
 import torch
 from support.inputs import operands
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fasterattn
 from fasterattn._operators import library
@@ -23,13 +26,30 @@ def test_a_16_bit_output_is_saved_with_a_16_bit_residual(target):
     assert 0 < residual.abs().max() <= output.abs().max() / 256
 
 
-@pytest.mark.parametrize("return_lse", [False, True])
-def test_a_16_bit_output_may_be_changed_in_place(target, return_lse):
+def selectively_checkpointed(function):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    return functools.partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+
+
+WRAPPERS = {
+    "eager": lambda function: function,
+    "compiled": functools.partial(torch.compile, fullgraph=True, backend="aot_eager"),
+    "checkpointed": selectively_checkpointed,
+}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "return_lse"), [*((x, False) for x in WRAPPERS), ("eager", True)]
+)
+def test_a_16_bit_output_may_be_changed_in_place(target, wrapper, return_lse):
     inputs = leaves(target)
 
     def gradients(double):
-        results = fasterattn.attention(*inputs, return_lse=return_lse, backend="triton")
-        return torch.autograd.grad(double(results[0] if return_lse else results).sum(), inputs)
+        def loss(*inputs):
+            results = fasterattn.attention(*inputs, return_lse=return_lse, backend="triton")
+            return double(results[0] if return_lse else results).square().sum()
+
+        return torch.autograd.grad(WRAPPERS[wrapper](loss)(*inputs), inputs)
 
     expected = gradients(lambda output: output * 2)
     torch.testing.assert_close(gradients(lambda output: output.mul_(2)), expected, rtol=0, atol=0)
