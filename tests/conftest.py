@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from typing import NamedTuple
@@ -13,6 +14,14 @@ from fasterattn import backends
 from fasterattn._core.extension import extension, using_instruction_set
 from fasterattn._functional.normalise import describe
 from fasterattn.testing import _verify
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers again
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 class Target(NamedTuple):

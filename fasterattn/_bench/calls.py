@@ -148,7 +148,8 @@ class AttentionCase(CallCase):
         if "top_k" in options:
             calls = {n: c for n, c in calls.items() if n == OURS or n.startswith("textbook")}
         rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
-        given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True)) | options
+        given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True))
+        given |= peers.keywords(options)
         return errors_if_right(
             _verify.check_rows(_outputs(calls), rows, self.exact_scores, **given)
         )

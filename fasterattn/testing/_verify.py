@@ -176,7 +176,7 @@ def _run(backend: str | None, given: dict[str, Any], return_lse: bool) -> Sequen
 
 
 def _describe(given: dict[str, Any]) -> Problem:
-    options = dict(given)
+    options = {name: option for name, option in given.items() if name != "backend"}
     if "cu_seqlens" in options:
         options["packing"] = Packing(*options.pop("cu_seqlens"))
     return describe(**options)

@@ -90,9 +90,9 @@ def test_check_catches_a_fault_in_the_stores_of_inference(dtype, monkeypatch):
 def test_check_catches_a_fault_in_the_usual_training_call(monkeypatch):
     backward = cpu.backward
 
-    def wrong_with_no_lse(problem, output, statistics, output_grad, lse_grad, with_bias_grad):
+    def wrong_with_no_lse(problem, saved, output_grad, lse_grad, with_bias_grad):
         output_grad = output_grad * 1.0001 if lse_grad is None else output_grad
-        return backward(problem, output, statistics, output_grad, lse_grad, with_bias_grad)
+        return backward(problem, saved, output_grad, lse_grad, with_bias_grad)
 
     monkeypatch.setattr(cpu, "backward", wrong_with_no_lse)
     found = mismatches_of_check("float32")

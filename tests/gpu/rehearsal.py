@@ -22,7 +22,8 @@ def tiny(case):
     if not hasattr(case, "key_heads"):  # a packed batch
         return dataclasses.replace(case, shape=(2, 1, 32, case.shape[3]))
     heads = 1 if case.key_heads is None else 2
-    return dataclasses.replace(case, shape=(1, heads, 24, case.shape[3]), key_heads=1)
+    length = 72 if case.family.startswith("masked_") else 24  # one row of tiles needs no list
+    return dataclasses.replace(case, shape=(1, heads, length, case.shape[3]), key_heads=1)
 
 
 def spoil_gradient(monkeypatch, name):

@@ -155,7 +155,8 @@ def fill_in(plan):
 
 def may_be_luck(found, arguments):
     """Whether only a few roundings decide the error. That of one score scales whole rows."""
-    visible_scores = int((reference.scores(_verify._describe(arguments)) != -math.inf).sum())
+    given = {n: x for n, x in arguments.items() if n not in ("through_lse", "exact_scores")}
+    visible_scores = int((reference.scores(_verify._describe(given)) != -math.inf).sum())
     return math.isfinite(found.error) and min(found.large_elements, visible_scores) <= FEW_ELEMENTS
 
 

@@ -156,8 +156,9 @@ def _allow_loop_bounds(patch, tensor, scope):
     scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
 
-# Speed. The language is patched again on every call of a device function, and every integer
-# operation is repeated in 64 bits for an overflow check that is then not made.
+# Speed. The language is patched again on every call of a device function, every integer
+# operation is repeated in 64 bits for an overflow check that is then not made, and every result's
+# type and shape are built anew.
 
 
 def _remembering(numpy_dtype_of):
@@ -179,6 +180,26 @@ def _call(call, function, *args, **kwargs):
     return call(function, *args, **kwargs)
 
 
+_block_types, _tensor_fields = {}, {}
+_new_block_type, _new_tensor = tl.block_type.__init__, tl.tensor.__init__
+
+
+def _block_type(self, element_ty, shape):
+    key = element_ty.name, *shape
+    if key not in _block_types:
+        _new_block_type(self, element_ty, shape)
+        _block_types[key] = dict(vars(self))
+    self.__dict__.update(_block_types[key])
+
+
+def _tensor(self, handle, type):
+    if type.name not in _tensor_fields:
+        _new_tensor(self, None, type)
+        _tensor_fields[type.name] = dict(vars(self))
+    self.__dict__.update(_tensor_fields[type.name], handle=handle)
+
+
+tl.block_type.__init__, tl.tensor.__init__ = _block_type, _tensor
 interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype)
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
