@@ -129,7 +129,7 @@ class Program:
     ) -> None:
         self.launches.append(Launch(kernel, grid, arguments, warps, stages))
 
-    def run(self, tensors: list[Tensor], addresses: list[int], device: Any) -> None:
+    def run(self, tensors: list[Tensor], addresses: list[int], stream: int | None) -> None:
         if self.scratch_bytes:
             tensors.append(tensors[0].new_empty(self.scratch_bytes, dtype=torch.uint8))
             addresses.append(tensors[-1].data_ptr())
@@ -138,7 +138,6 @@ class Program:
                 launch.start_through_triton(_with_tensors(launch.arguments, tensors))
             return
         _addresses.set(addresses)
-        stream = triton.runtime.driver.active.get_current_stream(device)
         hooks = triton.knobs.runtime.launch_enter_hook  # a profiler's; a chain, a function or None
         is_watched = getattr(hooks, "calls", hooks)
         for launch in self.launches:
@@ -159,11 +158,14 @@ def run(planner: Callable[..., None], problem: Problem, *others: Tensor | bool |
             addresses.append(address)
             layout = argument.dtype, argument.shape, argument.stride(), address % _ALIGNMENT
             described[place] = layout
-    device = None if INTERPRETED else triton.runtime.driver.active.get_current_device()
+    device = stream = None
+    if not INTERPRETED:
+        driver = triton.runtime.driver.active
+        stream = driver.get_current_stream(device := driver.get_current_device())
     allows_tf32 = (
         problem.query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
-    _program(planner, device, allows_tf32, tuple(described)).run(tensors, addresses, device)
+    _program(planner, device, allows_tf32, tuple(described)).run(tensors, addresses, stream)
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)

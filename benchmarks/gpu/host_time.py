@@ -19,7 +19,7 @@ from torch import Tensor
 import fasterattn
 from fasterattn.kernels.program import forget_programs
 
-_ROUNDS, _CALLS = 60, 96
+_ROUNDS, _CALLS = 200, 48
 _LAYERS = 24  # calls that share each length of a growing cache
 
 Call = Callable[[], object]

@@ -141,8 +141,8 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
     """
     batch, heads, length, own_width = like.shape
     if like.is_contiguous():
-        if width == own_width:
-            return torch.empty_like(like, dtype=dtype)  # the same, in half the time
+        if width == own_width:  # the same in half the time, and less still with no keyword
+            return torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
         return like.new_empty(batch, heads, length, width, dtype=dtype)
     strides = like.stride()
     # An expanded axis says nothing about the layout, so it goes outermost.

@@ -196,6 +196,16 @@ def _expand(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
 
 
 def _per_score(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    shape, of_query = tensor.shape, query.shape
+    if len(shape) == len(of_query) == 4:  # the usual case, in a third of the time
+        (batch, heads, rows, keys), (batches, query_heads, queries, _) = shape, of_query
+        if (
+            (batch == batches or batch == 1)
+            and (heads == query_heads or heads == 1)
+            and (rows == queries or rows == 1)
+            and (keys == key.shape[2] or keys == 1)
+        ):
+            return tensor
     checks.check_broadcasts(name, tensor.shape, (*query.shape[:-1], key.shape[-2]))
     return _raise_rank(tensor, query.dim())
 

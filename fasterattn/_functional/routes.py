@@ -73,8 +73,8 @@ def run(
     if (
         is_direct
         and is_output
-        and extension.all_are(options, _UNUSED)
         and (backend is None or backend == "cpu")
+        and extension.all_are(options, _UNUSED)
         and not may_autocast()
         and (output := cpu.forward_if_simple(query, key, value, options)) is not None
     ):
@@ -89,11 +89,11 @@ def run(
         route = _through_sdpa
     elif not (is_direct and extension.are_plain(problem)):
         # An exported program may yet be trained, and so keeps the operator that serves both.
-        is_inference = _is_compiling_for_now() and not autograd.learned(problem)
+        is_inference = _is_compiling_for_now() and autograd.last_learned(problem) is None
         route = _for_inference if is_output and is_inference else wanted.operator
-    elif not (learned := autograd.learned(problem)):
+    elif (learned := autograd.last_learned(problem)) is None:
         route = wanted.kernel
-    elif is_output and learned[-1] < autograd.OPERANDS:
+    elif is_output and learned < autograd.OPERANDS:
         route = autograd.of_operands
     else:
         route = wanted.function

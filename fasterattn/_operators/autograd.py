@@ -20,24 +20,25 @@ from fasterattn._operators.differentiable import (
 from fasterattn.backends.reference import per_query_head, without_autocast
 
 OPERANDS = 3  # query, key and value are a problem's first fields
-_DIFFERENTIABLE = [Problem._fields.index(name) for name in fields_with(Role.DIFFERENTIABLE)]
+_DIFFERENTIABLE = [Problem._fields.index(name) for name in fields_with(Role.DIFFERENTIABLE)][::-1]
 # Among an operator's arguments.
 _BIAS, _SINKS, _ALIBI_SLOPES = (
     1 + Problem._fields.index(name) for name in ("bias", "sinks", "alibi_slopes")
 )
 
 
-def learned(problem: Problem) -> list[int]:
-    """The places of the fields that need a gradient, in order."""
-    if not torch.is_grad_enabled():
-        return []
-    fields: Any = problem
-    return [n for n in _DIFFERENTIABLE if fields[n] is not None and fields[n].requires_grad]
+def last_learned(problem: Any) -> int | None:
+    """The place of the last field of a `Problem` that needs a gradient, if any does."""
+    if torch.is_grad_enabled():
+        for place in _DIFFERENTIABLE:
+            if (field := problem[place]) is not None and field.requires_grad:
+                return place
+    return None
 
 
 def of_operands(backend: str, problem: Problem) -> tuple[Tensor]:
     """The output, for plain tensors of which only operands are learned."""
-    return (FasterAttention.apply(*problem[:OPERANDS], backend, problem),)
+    return (_apply(problem[0], problem[1], problem[2], backend, problem),)
 
 
 class FasterAttention(SingleLevelFunction):
@@ -151,6 +152,7 @@ def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> t
     return _input_grads(query=query_grad.to(weights.dtype), key=key_grad.to(weights.dtype), **grads)
 
 
+_apply = FasterAttention.apply
 attention = differentiable(
     "FasterAttentionOperator",
     library.attention,

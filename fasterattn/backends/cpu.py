@@ -23,7 +23,8 @@ _MOST_BIAS_COPY_ELEMENTS = 2**20
 
 def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
     statistics = empty_statistics(problem) if for_backward else None
-    output = empty_output(problem, None if statistics is None else statistics.dtype)
+    wider = _wider_dtype(problem) if for_backward else None
+    output = empty_output(problem, wider)
     if problem.query_starts is not None:
         check_sequences(problem)
         unused = slice(int(problem.query_starts[-1]), None)
@@ -33,7 +34,7 @@ def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
     if statistics is None:
         return output, None
-    rounded = output if output.dtype is problem.query.dtype else empty_output(problem).copy_(output)
+    rounded = output if wider is None else empty_output(problem).copy_(output)
     return rounded, Saved(output, None, statistics)
 
 
@@ -76,7 +77,8 @@ def backward(
     check_sequences(problem)
     output, _, statistics = saved
     threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
-    sums = [empty_like_rows(x, x.shape[3], statistics.dtype) for x in problem[:3]]
+    wider = _wider_dtype(problem)
+    sums = [empty_like_rows(x, x.shape[3], wider) for x in problem[:3]]
     bias_sums = None
     if bias is not None:
         affordable = _MOST_BIAS_COPY_ELEMENTS // max(bias.numel(), 1)
@@ -86,10 +88,15 @@ def backward(
     extension.backward(_with_adjacent_features(problem), output, statistics, grads, threads)
     if bias is not None and bias_sums is not None:
         bias_sums = bias_sums.sum_to_size(bias.shape).to(bias.dtype)
-    if problem.query.dtype is not statistics.dtype:
+    if wider is not None:
         sums = [grad.to(problem.query.dtype) for grad in sums]
     query, key, value = sums
     return Gradients(query, key, value, bias_sums)
+
+
+def _wider_dtype(problem: Problem) -> torch.dtype | None:
+    """The dtype of sums, unless the operands have it."""
+    return torch.float32 if problem.query.dtype.itemsize == 2 else None
 
 
 def _with_adjacent_features(problem: Problem) -> Problem:

@@ -24,9 +24,9 @@ def launches_of(driver, call):
     """Each address is given as its place in the tensors of the program that ran."""
     found, run = [], program.Program.run
 
-    def watched(self, tensors, addresses, device):
+    def watched(self, tensors, addresses, stream):
         with driver.recording() as launches:
-            run(self, tensors, addresses, device)
+            run(self, tensors, addresses, stream)
 
         def place(bits):
             for slot, (tensor, start) in enumerate(zip(tensors, addresses, strict=True)):
