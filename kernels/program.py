@@ -147,7 +147,7 @@ class Program:
                 launch.start(stream)
 
 
-def run(planner: Callable[..., None], problem: Problem, *others: Tensor | bool | None) -> None:
+def run(planner: Callable[..., None], problem: Problem, *others: Tensor | None) -> None:
     """Runs what `planner(program, problem, *others)` launches, on the current device and stream."""
     tensors, addresses = [], []
     described: list[Any] = [*problem, *others]

@@ -115,7 +115,8 @@ class AttentionCase(CallCase):
         shape = min(batch, 2), heads, min(queries, _CHECKED_GRADIENT_LENGTH), size
         smaller = dataclasses.replace(self, shape=shape, key_heads=heads // group)
         operands, options = smaller._arguments(device)
-        require_right(_verify.compare(*operands, backend=backend, **peers.keywords(options)))
+        options = peers.keywords(options) | {"return_lse": False}  # the kernels that are timed
+        require_right(_verify.compare(*operands, backend=backend, **options))
 
     def _arguments(self, device: torch.device) -> tuple[list[Tensor], Options]:
         batch, heads, queries, size = self.shape
@@ -218,4 +219,5 @@ class PackedCase(CallCase):
         shape = min(batch, 3), min(heads, 2), min(longest, _CHECKED_GRADIENT_LENGTH), size
         _, starts, packed = dataclasses.replace(self, shape=shape)._batch(device)
         operands = (x.transpose(0, 1)[None] for x in packed)
-        require_right(_verify.compare(*operands, backend=backend, cu_seqlens=(starts, starts)))
+        options: Options = {"cu_seqlens": (starts, starts), "return_lse": False}
+        require_right(_verify.compare(*operands, backend=backend, **options))

@@ -9,7 +9,8 @@ from fasterattn import SparseMask
 
 pytest.importorskip("triton")
 
-from fasterattn.kernels import tuning
+from fasterattn.kernels import aligned_bias, tuning
+from fasterattn.kernels.program import Program
 
 LENGTH = 205  # four tiles of a mask, the last one cut short
 
@@ -78,6 +79,27 @@ def test_a_head_of_two_parts(target, launches, dtype, size, value_size):
     call = launches[0][2].call
     lanes = [view.lanes.value + view.more_lanes.value for view in (call.query, call.value)]
     assert lanes == [size + -size % 16, value_size]
+
+
+def test_a_wide_head_is_halved_before_hopper(target, monkeypatch):
+    chip = tuning.architecture()._replace(name="sm_86", has_warp_products=True)
+    monkeypatch.setattr(tuning, "architecture", lambda: chip)
+    parts, launch = {}, Program.launch
+
+    def spy(program, kernel, grid, call, *arguments, **options):
+        parts[kernel.fn.__name__] = call.key.lanes.value, call.key.more_lanes.value
+        launch(program, kernel, grid, call, *arguments, **options)
+
+    monkeypatch.setattr(Program, "launch", spy)
+    target.check(*operands(70, heads=1, size=128, dtype=torch.bfloat16), softcap=9.0)
+    assert parts == {"_attend": (64, 64), "query_grad": (64, 64), "key_grad": (128, 0)}
+
+
+@pytest.mark.parametrize(("most_bytes", "width"), [(2**20, 80), (100, 70)])
+def test_an_odd_bias_is_padded_unless_it_is_large(target, launches, monkeypatch, most_bytes, width):
+    monkeypatch.setattr(aligned_bias, "MOST_BYTES", most_bytes)
+    target.check(*operands(20, 70), bias=torch.randn(20, 70, 2).permute(2, 0, 1))
+    assert {plan.call.bias.width for _, _, plan in launches} == {width}
 
 
 @pytest.mark.parametrize(
