@@ -10,7 +10,7 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem, Role, fields_with
-from fasterattn._core.torch_internals import is_unobserved, may_autocast
+from fasterattn._core.torch_internals import is_unobserved, may_autocast, run_while_tracing
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
 from fasterattn._operators import autograd, library
@@ -114,4 +114,9 @@ def _for_inference(backend: str, problem: Problem) -> Sequence[Tensor]:
 
 
 def _is_compiling_for_now() -> bool:
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not _is_exporting()
+
+
+@run_while_tracing  # traced, it would always be True in torch 2.11
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()

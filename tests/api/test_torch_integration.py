@@ -322,6 +322,23 @@ def test_a_trace_records_the_call_and_not_its_result(tracer):
     assert torch.equal(traced(*others), Causal()(*others))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_keeps_the_operator_that_can_be_trained(strict):
+    program = torch.export.export(Causal(), operands(9), strict=strict)
+    assert library.attention in [node.target for node in program.graph.nodes]
+
+
+def test_the_inference_operator_gives_way_to_gradients_and_vmap():
+    def inference(query, key, value):
+        return library.inference("cpu", *problem_of()._replace(query=query, key=key, value=value))
+
+    inputs = transposed(9)
+    assert_close(with_grads(inference, *inputs), with_grads(attention, *inputs))
+    fields, stacked = problem_of()[3:], torch.stack(inputs)
+    mapped = torch.vmap(lambda query: library.inference("cpu", query, *inputs[1:], *fields))
+    assert_close(mapped(stacked), attention(stacked, *inputs[1:]))
+
+
 def test_inference_mode_and_a_default_device():
     inputs = operands(9)
     expected = attention(*inputs, top_k=3)
