@@ -58,8 +58,12 @@ class Plan(NamedTuple):
     classified: tile_lists.Classified | None
     most_queries: int  # in one sequence
     most_keys: int
-    top_k: int | None  # see `binding_top_k`
     unscaled: bool
+
+    @property
+    def top_k(self) -> int | None:
+        """See `binding_top_k`."""
+        return self.problem.top_k
 
     @property
     def is_decoding(self) -> bool:
@@ -220,9 +224,7 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     )
     mask = _mask_to_classify(problem)
     classified = None if mask is None or not region.keys else tile_lists.classify(program, mask)
-    plan = Plan(
-        program, problem, call, region, classified, most_queries, most_keys, top_k, unscaled
-    )
+    plan = Plan(program, problem, call, region, classified, most_queries, most_keys, unscaled)
     tiles = plan.tiles(by_column=False)
     return plan if tiles is None else plan.with_fields(tiles=tiles)
 

@@ -31,7 +31,7 @@ def save(ctx: Any, problem: Problem, saved: Saved) -> None:
         ctx.output_alias = alias = output.detach()
         output, alias.data = output.data, output.new_empty(0)
     elif residual is not None:
-        output = output.clone()  # Inductor drops the copy
+        output = output.clone()  # nothing can watch a traced or wrapped tensor
     ctx.save_for_backward(output, residual, statistics, *_tensors_of(problem))
 
 
