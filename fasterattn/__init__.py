@@ -11,7 +11,12 @@ from fasterattn._adapters.sdpa import scaled_dot_product_attention
 from fasterattn._adapters.textbook import masked_self_attention, self_attention, sparse_attention
 from fasterattn._convert import convert
 from fasterattn._core.sparse_mask import SparseMask
-from fasterattn._functional.attention import attention, attention_weights, varlen_attention
+from fasterattn._functional.attention import (
+    attention,
+    attention_weights,
+    top_k_indices,
+    varlen_attention,
+)
 
 _released.keep_module_names()
 
@@ -29,6 +34,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "self_attention",
     "sparse_attention",
+    "top_k_indices",
     "varlen_attention",
 ]
 

@@ -21,7 +21,7 @@ namespace {
   X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap) X(dropout_p)   \
   X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)               \
   X(query_starts) X(key_starts) X(max_queries) X(max_keys)                     \
-  X(tile_spans) X(tile_entries)
+  X(tile_spans) X(tile_entries) X(indices) X(index_block_size) X(saved_keys)
 // clang-format on
 
 enum class Field {

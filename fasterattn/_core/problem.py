@@ -23,6 +23,7 @@ class Role(enum.Flag):
     PER_SCORE = enum.auto()  # adds work to every score, even in a wholly visible tile
     FAST_ROUTE = enum.auto()  # `cpu.forward_if_simple` honours it, or declines the call
     TORCH_SDPA = enum.auto()  # `backends.sdpa` expresses it
+    BOOKKEEPING = enum.auto()  # changes how a result is reached, and not the result
 
 
 _OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.FAST_ROUTE | Role.TORCH_SDPA
@@ -78,6 +79,15 @@ class Problem(NamedTuple):
     # The SparseMask again, as a GPU walks it; see `sorted_lines`. None if it was stored without.
     tile_spans: Annotated[Tensor | None, _BY_PLACE | Role.BROADCAST_BATCH] = None
     tile_entries: Annotated[Tensor | None, _BY_PLACE] = None
+
+    # int32 or int64 [B or 1, H or Hkv or 1, L, n], any strides: the blocks of keys that each row
+    # lists, or -1. The values have not been checked. Never with packed sequences.
+    indices: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH] = None
+    index_block_size: Annotated[int | None, _LIMIT] = None  # given with `indices`
+
+    # Room in the statistics for each row's kept keys. It is an argument so that a graph's shapes
+    # stay those that it was compiled with.
+    saved_keys: Annotated[int | None, Role.BOOKKEEPING] = None
 
     @property
     def score_scale(self) -> float:
@@ -171,12 +181,19 @@ def empty_weights(problem: Problem) -> Tensor:
     return problem.query.new_empty(*problem.query.shape[:3], problem.key.shape[2])
 
 
+def empty_top_k_indices(problem: Problem) -> Tensor:
+    assert problem.top_k is not None
+    return problem.query.new_empty(*problem.query.shape[:3], problem.top_k, dtype=torch.int32)
+
+
 def empty_statistics(problem: Problem) -> Tensor:
     """[B, H, 3, L]: `row_max` of the logits, `row_sum` of exp(logit - row_max), and `threshold`.
 
     The sink counts as a logit. An empty row has a finite first entry and a sum of 0. The two are
     kept apart because their log-sum-exp would lose the sum under a bias of -1e9. The top-k
-    threshold is the backend's own affair.
+    threshold is the backend's own affair, and so are `saved_keys` more entries.
     """
     batch, heads, length, _ = problem.query.shape
-    return problem.query.new_empty(batch, heads, 3, length, dtype=score_dtype(problem.query.dtype))
+    entries = 3 if problem.saved_keys is None else 3 + problem.saved_keys
+    dtype = score_dtype(problem.query.dtype)
+    return problem.query.new_empty(batch, heads, entries, length, dtype=dtype)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 Window = tuple[int | None, int | None]
 
+_MOST_INDICES = 2**31 - 1
+
 
 class AttentionOptions(TypedDict, total=False):
     """The keywords of `attention` but `return_lse`, for editors and type checkers."""
@@ -25,6 +27,8 @@ class AttentionOptions(TypedDict, total=False):
     window: Window | None
     query_offset: int | None
     top_k: int | None
+    indices: Tensor | None
+    index_block_size: int
     scale: float | None
     softcap: float | None
     alibi_slopes: Tensor | None
@@ -71,6 +75,8 @@ def attention(
     window: Window | None = None,
     query_offset: int | None = None,
     top_k: int | None = None,
+    indices: Tensor | None = None,
+    index_block_size: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -93,6 +99,9 @@ def attention(
         query_offset: The position of the first query among the keys. Needed when `L != S` and
             positions matter: 0 aligns top-left, `S - L` bottom-right.
         top_k: Keep the visible keys that score at least the k-th largest score, ties included.
+        indices: int32 or int64 `[..., H or Hkv or 1, L, n]`. Hide the keys that a row does not
+            list. Any order, no repeats; -1 is padding.
+        index_block_size: With a size `b`, the entry `i` lists the keys `i * b` to `i * b + b - 1`.
         scale: Multiplies the dot products; `1 / sqrt(E)` by default.
         softcap: Squash the scaled dot products to `softcap * tanh(score / softcap)`.
         alibi_slopes: `[H]`. Subtract `slope * distance` from each score.
@@ -108,6 +117,7 @@ def attention(
         "mask": mask, "bias": bias, "causal": causal, "window": window,
         "query_offset": query_offset, "top_k": top_k, "scale": scale, "softcap": softcap,
         "alibi_slopes": alibi_slopes, "sinks": sinks, "dropout_p": dropout_p,
+        "indices": indices, "index_block_size": index_block_size,
     }  # fmt: skip
     if return_lse is False or not checks.flag("return_lse", return_lse):
         return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
@@ -181,6 +191,8 @@ def attention_weights(
     window: Window | None = None,
     query_offset: int | None = None,
     top_k: int | None = None,
+    indices: Tensor | None = None,
+    index_block_size: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -195,5 +207,38 @@ def attention_weights(
         "rows": rows, "mask": mask, "bias": bias, "causal": causal, "window": window,
         "query_offset": query_offset, "top_k": top_k, "scale": scale, "softcap": softcap,
         "alibi_slopes": alibi_slopes, "sinks": sinks,
+        "indices": indices, "index_block_size": index_block_size,
     }  # fmt: skip
     return routes.run(routes.WEIGHTS, query, key, key, backend, options)[0]
+
+
+def top_k_indices(
+    query: Tensor,
+    key: Tensor,
+    top_k: int,
+    *,
+    mask: Tensor | SparseMask | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    query_offset: int | None = None,
+    indices: Tensor | None = None,
+    index_block_size: int = 1,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """int32 `[..., H, L, top_k]`: each row's best visible keys in rising order, then -1.
+
+    Ties at the threshold go to the lower keys. A NaN score ranks as `+inf`, so that attending to
+    the result shows it. The keywords are those of `attention`.
+    """
+    if checks.integer("top_k", top_k, 1) > _MOST_INDICES:
+        raise ValueError(f"top_k sizes the result, and must be below 2**31, got {top_k}")
+    options = {
+        "mask": mask, "bias": bias, "causal": causal, "window": window,
+        "query_offset": query_offset, "top_k": top_k, "scale": scale, "softcap": softcap,
+        "alibi_slopes": alibi_slopes, "indices": indices, "index_block_size": index_block_size,
+    }  # fmt: skip
+    return routes.run(routes.TOP_K_INDICES, query, key, key, backend, options)[0]

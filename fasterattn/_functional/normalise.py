@@ -32,6 +32,8 @@ def describe(
     window: tuple[int | None, int | None] | None = None,
     query_offset: int | None = None,
     top_k: int | None = None,
+    indices: Tensor | None = None,
+    index_block_size: int = 1,
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -76,9 +78,36 @@ def describe(
     )
     if sparse is not None:
         problem = _with_tiles(problem, sparse)
+    if indices is not None or type(index_block_size) is not int or index_block_size != 1:
+        problem = _with_indices(problem, indices, index_block_size)
     if packing is not None:
         problem = _with_sequences(problem, packing)
     return problem if rows is None else select_rows(problem, rows)
+
+
+def _with_indices(problem: Problem, indices: Any, index_block_size: Any) -> Problem:
+    block_size = checks.count("index_block_size", index_block_size, 1)
+    if indices is None:
+        if block_size != 1:
+            raise ValueError(f"index_block_size is {block_size}, but there are no indices")
+        return problem
+    query = problem.query
+    checks.check_tensor("indices", indices, query.device)
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"indices must be int32 or int64, got {indices.dtype}")
+    *batch, heads, rows, _ = query.shape
+    key_heads, shape = problem.key.shape[-3], indices.shape
+    fits = 2 <= len(shape) <= query.dim() and shape[-2] == rows
+    if fits and len(shape) > 2:
+        fits = shape[-3] == heads or shape[-3] == key_heads or shape[-3] == 1
+    for size, wanted in zip(reversed(shape[:-3]), reversed(batch), strict=False):
+        fits = fits and (size == wanted or size == 1)
+    if not fits:
+        raise ValueError(
+            f"indices has shape {list(shape)}, expected [..., heads, {rows}, n] with {heads}, "
+            f"{key_heads} or 1 heads, and batch axes that broadcast to {batch}"
+        )
+    return problem._replace(indices=_raise_rank(indices, query.dim()), index_block_size=block_size)
 
 
 def _with_sequences(problem: Problem, packing: Packing) -> Problem:

@@ -60,6 +60,19 @@ WEIGHTS = Wanted(
 )
 
 
+def _top_k_indices(backend: str, problem: Problem) -> Sequence[Tensor]:
+    return [backends.kernels(backend).top_k_indices(problem)]
+
+
+TOP_K_INDICES = Wanted(
+    "the top-k indices",
+    reference=lambda _, problem: [reference.top_k_indices(problem)],
+    kernel=_top_k_indices,
+    function=_top_k_indices,  # the selection has no gradient
+    operator=lambda backend, problem: [library.top_k_indices(backend, *problem)],
+)
+
+
 def run(
     wanted: Wanted,
     query: Tensor,
@@ -82,6 +95,9 @@ def run(
 
     problem = describe(query, key, value, **options)
     name = backends.choose(backend, problem, wanted.beyond_output)
+    if problem.top_k is not None and name == "cpu" and (is_output or wanted is OUTPUT_AND_LSE):
+        is_trained = autograd.last_learned(problem) is not None
+        problem = cpu.with_room_for_kept_keys(problem) if is_trained else problem
     route: Route
     if name == "reference":
         route = wanted.reference

@@ -35,8 +35,9 @@ def select_rows(problem: Problem, rows: Any) -> Problem:
         penalty = problem.alibi_slopes[:, None, None] * (key_positions - positions).abs()
         bias = -penalty if bias is None else bias - penalty
     expressed: dict[str, Any] = dict.fromkeys(_EXPRESSED)
+    listed = None if problem.indices is None else problem.indices[..., indices, :]
     problem = problem._replace(
-        query=problem.query[..., indices, :], mask=mask, bias=bias, **expressed
+        query=problem.query[..., indices, :], mask=mask, bias=bias, indices=listed, **expressed
     )
     if any_is_set(problem, _POSITIONAL):
         raise NotImplementedError("rows cannot be combined with every option of this call")

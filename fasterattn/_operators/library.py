@@ -19,6 +19,7 @@ from fasterattn._core.problem import (
     empty_like_rows,
     empty_output,
     empty_statistics,
+    empty_top_k_indices,
     empty_weights,
 )
 from fasterattn._operators.vmap import call_mapped
@@ -125,6 +126,14 @@ def _fake_weights(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
     return empty_weights(problem), empty_statistics(problem)
 
 
+def _run_top_k_indices(backend: str, *fields: Any) -> Tensor:
+    return backends.kernels(backend).top_k_indices(Problem(*fields))
+
+
+def _fake_top_k_indices(backend: str, *fields: Any) -> Tensor:
+    return empty_top_k_indices(Problem(*fields))
+
+
 def _define(
     name: str,
     required: list[str],
@@ -146,9 +155,10 @@ def _define(
     names = [argument.split()[1].removesuffix("=None") for argument in arguments]
 
     def mapped(info: Any, dims: tuple[int | None, ...], *given: Any) -> Any:
-        if op is not inference:
+        if results > 1:
             return call_mapped(op, names, info.batch_size, dims, given)
-        return call_mapped(attention, names, info.batch_size, dims, given)[0][0], 0
+        each = attention if op is inference else lambda **arguments: [op(**arguments)]
+        return call_mapped(each, names, info.batch_size, dims, given)[0][0], 0
 
     torch.library.register_vmap(qualified, mapped)
     return op
@@ -157,6 +167,9 @@ def _define(
 attention = _define("attention", _REQUIRED_FIELDS, 4, run_attention, _fake_attention)
 inference = _define("attention_inference", _REQUIRED_FIELDS, 1, _run_inference, _fake_inference)
 weights = _define("weights", _REQUIRED_FIELDS, 2, run_weights, _fake_weights)
+top_k_indices = _define(
+    "top_k_indices", _REQUIRED_FIELDS, 1, _run_top_k_indices, _fake_top_k_indices
+)
 attention_backward = _define(
     "attention_backward",
     [

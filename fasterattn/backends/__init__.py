@@ -47,6 +47,9 @@ class Kernels(Protocol):
     def weights(self, problem: Problem) -> tuple[Tensor, Tensor]:
         """The weights and the row statistics. There is no dropout, and `value` is unused."""
 
+    def top_k_indices(self, problem: Problem) -> Tensor:
+        """As the reference's. `top_k` is set; there are no sinks or packed sequences."""
+
 
 @functools.cache
 def kernels(name: str) -> Kernels:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.extension import extension
+from fasterattn._core.indices import with_indices_as_mask
 from fasterattn._core.problem import (
     Gradients,
     Problem,
@@ -19,6 +20,16 @@ from fasterattn._core.problem import (
 # A bias that the batch shares gets one copy of its gradient for each thread, up to this size in
 # all. Past it, the bias is large enough for the threads to share out its tiles instead.
 _MOST_BIAS_COPY_ELEMENTS = 2**20
+# Each saved key takes 4 bytes a row until the backward pass. Past this, thresholds serve instead.
+_MOST_SAVED_KEYS = 256
+
+
+def with_room_for_kept_keys(problem: Problem) -> Problem:
+    """Lets the backward pass of a top-k problem visit the kept keys alone."""
+    # A symbolic k follows the length, and comparing it would narrow the lengths that a graph takes.
+    is_small = isinstance(problem.top_k, int) and problem.top_k <= _MOST_SAVED_KEYS
+    is_wanted = is_small and problem.indices is None
+    return problem._replace(saved_keys=problem.top_k) if is_wanted else problem
 
 
 def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
@@ -56,6 +67,7 @@ def forward_if_simple(
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
+    problem = with_indices_as_mask(problem)
     result, statistics = empty_weights(problem), empty_statistics(problem)
     key = with_adjacent_features(problem.key)
     extension.weights(

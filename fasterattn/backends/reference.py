@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.dropout import dropout_factors
+from fasterattn._core.indices import PADDING, listed_keys
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._core.tile_bits import tiles_to_dense
 from fasterattn._core.torch_internals import assert_on_device
@@ -35,6 +36,18 @@ def weights(problem: Problem) -> Tensor:
     return softmax(kept, problem.sinks)[0].to(problem.query.dtype)
 
 
+def top_k_indices(problem: Problem) -> Tensor:
+    """int32 [B, H, L, top_k]: the best visible keys in rising order, then -1."""
+    assert problem.top_k is not None
+    with without_autocast(problem.query):
+        ranked = scores(problem).detach().nan_to_num(math.inf, math.inf, -math.inf)
+    keys = ranked.shape[-1]
+    ranked = torch.nn.functional.pad(ranked, (0, problem.top_k), value=-math.inf)
+    best, places = (x[..., : problem.top_k] for x in ranked.sort(stable=True, descending=True))
+    rising = places.masked_fill(best == -math.inf, keys).sort().values
+    return rising.masked_fill(rising == keys, PADDING).int()
+
+
 def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     """[B, H, L, S] in `dtype`, -inf where the key is hidden."""
     dtype = dtype or score_dtype(problem.query.dtype)
@@ -58,8 +71,10 @@ def alibi_penalty(problem: Problem) -> Tensor:
 
 
 def visible(problem: Problem) -> Tensor | None:
-    """The keys that masks, windows and packing leave, broadcasting to the scores; None is all."""
+    """The keys that no option but the bias hides, broadcasting to the scores; None is all."""
     seen = problem.mask
+    if problem.indices is not None:
+        seen = listed_keys(problem) if seen is None else seen & listed_keys(problem)
     if problem.tile_offsets is not None:
         tiles = tiles_to_dense(*problem.tiles(), (problem.query.shape[2], problem.key.shape[2]))
         seen = tiles if seen is None else seen & tiles

@@ -72,7 +72,7 @@ def _without_plain_limits(problem: Problem) -> tuple[Problem, bool]:
     if problem.right is None or first + problem.right >= problem.key.shape[2] - 1:
         return problem._replace(right=None), False
     others = problem.left, problem.mask, problem.tile_offsets, problem.bias, problem.alibi_slopes
-    if all(other is None for other in others) and first + problem.right == 0:
+    if all(other is None for other in (*others, problem.indices)) and first + problem.right == 0:
         return problem._replace(right=None), True
     return problem, False
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.checks import check_sequences
+from fasterattn._core.indices import with_indices_as_mask
 from fasterattn._core.problem import Gradients, Problem, Saved
 
 if importlib.util.find_spec("triton") is None:
@@ -42,7 +43,7 @@ def backward(
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     with _on_device(problem):
-        return attention.weights(problem)
+        return attention.weights(with_indices_as_mask(problem))
 
 
 def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from support.inputs import DTYPES, offsets, operands, with_gaps
+from support.inputs import DTYPES, offsets, operands, some_indices, with_gaps
 
 from fasterattn import SparseMask
 from fasterattn.backends import reference
@@ -78,12 +78,23 @@ def structures(draw, target):
         return plan | {"sequences": draw(st.lists(pairs, max_size=4))}
     axes = st.tuples(*[st.sampled_from([True, True, False])] * 4)
     patterns = st.sampled_from(["random", "blocks", "prefix"])
+    listings = st.fixed_dictionaries(
+        {
+            "shared_by_batch": st.booleans(),
+            "heads": st.sampled_from([1, plan["key_heads"], plan["key_heads"] * plan["group"]]),
+            "entries": st.one_of(st.integers(0, 9), st.integers(0, 80)),
+            "block_size": st.sampled_from([1, 1, 1, 3, 16, 64]),
+            "dtype": st.sampled_from([torch.int32, torch.int64]),
+            "layout": layouts,
+        }
+    )
     return plan | {
         "query_offset": draw(
             st.one_of(st.just(plan["keys"] - plan["queries"]), st.integers(-70, 200))
         ),
         "mask": draw(maybe(st.tuples(axes, patterns, layouts, st.booleans()))),
         "bias": draw(maybe(st.tuples(axes, maybe(patterns), layouts, st.sampled_from(DTYPES)))),
+        "indices": draw(maybe(maybe(listings))),
     }
 
 
@@ -141,6 +152,12 @@ def fill_in(plan):
         if pattern:
             bias = bias.masked_fill(~visible(bias.shape, pattern), -math.inf)
         given["bias"] = LAYOUTS[layout](bias.to(dtype))
+    if listing := plan.get("indices"):
+        shape = 1 if listing["shared_by_batch"] else batch, listing["heads"], queries
+        blocks = math.ceil(keys / listing["block_size"])
+        indices = some_indices(*shape, listing["entries"], blocks=blocks, dtype=listing["dtype"])
+        given["indices"] = LAYOUTS[listing["layout"]](indices)
+        given["index_block_size"] = listing["block_size"]
     if plan["alibi"]:
         given["alibi_slopes"] = 2.0 ** -torch.randint(3, 9, (heads,))
     if plan["sinks"]:

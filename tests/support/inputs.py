@@ -32,3 +32,9 @@ def with_gaps(tensor, axis=-1):
 
 def dtype_name(dtype):
     return str(dtype).removeprefix("torch.")
+
+
+def some_indices(*shape, blocks, padding=0.2, dtype=torch.int32):
+    """[*shape]: distinct entries below `blocks` in any order, with a share of -1 among them."""
+    entries = torch.rand(*shape[:-1], max(blocks, shape[-1])).argsort()[..., : shape[-1]]
+    return entries.masked_fill((entries >= blocks) | (torch.rand(shape) < padding), -1).to(dtype)
