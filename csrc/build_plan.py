@@ -24,11 +24,13 @@ BUILDS = {
     "x86_64": {
         "avx2_float32": _AVX2,
         "avx2_float64": _AVX2,
+        "avx2_screen": _AVX2,
         "avx512_float32": _AVX512,
         "avx512_float64": _AVX512,
+        "avx512_screen": f"{_AVX512} -mavx512vnni",
         "avx512_bfloat16": f"{_AVX512} -mavx512bf16",
     },
-    "aarch64": {"neon_float32": "", "neon_float64": ""},
+    "aarch64": {"neon_float32": "", "neon_float64": "", "neon_screen": "-march=armv8.2-a+dotprod"},
 }
 
 
@@ -67,7 +69,7 @@ def build(
     for name, flags in (BUILDS[""] | BUILDS.get(_architecture(compiler), {})).items():
         macros = [f"-DFASTERATTN_{part}" for part in name.upper().split("_")]
         units[name] = (
-            SOURCES / "kernel/build.cpp",
+            SOURCES / ("screen" if name.endswith("screen") else "kernel") / "build.cpp",
             f"{flags} -DFASTERATTN_BUILD={name} {' '.join(macros)}",
         )
 

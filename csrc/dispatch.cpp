@@ -9,12 +9,17 @@
 #include "plan/strips.h"
 #include "runtime/fresh_results.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace fasterattn {
 
 extern const Kernels portable_float32, portable_float64;
 extern const Kernels avx2_float32, avx2_float64;
 extern const Kernels avx512_float32, avx512_float64, avx512_bfloat16;
 extern const Kernels neon_float32, neon_float64;
+extern const MakeScreen avx2_screen, avx512_screen, neon_screen;
 
 namespace {
 
@@ -22,8 +27,21 @@ struct InstructionSet {
   std::string name;
   const Kernels* float32;  // also reads and writes the 16-bit types
   const Kernels* float64;
+  MakeScreen screen = nullptr;
   const Kernels* bfloat16 = nullptr;  // multiplies pairs of bfloat16 natively
 };
+
+#if defined(__aarch64__)
+bool has_byte_dot_products() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found;
@@ -35,13 +53,15 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
+  const MakeScreen vnni = __builtin_cpu_supports("avx512vnni") ? avx512_screen : nullptr;
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    found.push_back({"avx512_bf16", &avx512_float32, &avx512_float64, &avx512_bfloat16});
+    found.push_back({"avx512_bf16", &avx512_float32, &avx512_float64, vnni, &avx512_bfloat16});
   }
-  if (avx512) found.push_back({"avx512", &avx512_float32, &avx512_float64});
-  if (avx2) found.push_back({"avx2", &avx2_float32, &avx2_float64});
+  if (avx512) found.push_back({"avx512", &avx512_float32, &avx512_float64, vnni});
+  if (avx2) found.push_back({"avx2", &avx2_float32, &avx2_float64, avx2_screen});
 #elif defined(__aarch64__)
-  found.push_back({"neon", &neon_float32, &neon_float64});
+  found.push_back(
+      {"neon", &neon_float32, &neon_float64, has_byte_dot_products() ? neon_screen : nullptr});
 #endif
   found.push_back({"portable", &portable_float32, &portable_float64});
   return found;
@@ -53,6 +73,12 @@ const std::vector<InstructionSet>& available() {
 }
 
 std::atomic<std::size_t> chosen{0};
+std::atomic<float> screen_margin{1};
+
+// The screen's bound allows for float32's rounding, and its inputs are float32.
+MakeScreen screen_for(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? nullptr : available()[chosen].screen;
+}
 
 const Kernels& kernels_for(Dtype dtype, bool few_rows) {
   const InstructionSet& set = available()[chosen];
@@ -66,7 +92,8 @@ template <class Entry, class... Arguments>
 void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
   Scratch scratch;
-  problem.bias = compact_bias(problem, scratch);
+  if (!problem.index_block_size) problem.bias = compact_bias(problem, scratch);
+  problem.screen_margin = screen_margin;
   // One build runs a whole packed batch, and must not be chosen by what else is in it.
   const bool few_rows = !problem.query_starts && has_few_rows(problem, sequence_at(problem, 0));
   (kernels_for(problem.query.dtype, few_rows).*entry)(problem, arguments...);
@@ -92,9 +119,19 @@ void set_instruction_set(const std::string& name) {
 
 const std::string& instruction_set() { return available()[chosen].name; }
 
+bool has_screen() { return available()[chosen].screen != nullptr; }
+
+void scale_screen_margin(float factor) { screen_margin = factor; }
+
 void forward(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
-  run(&Kernels::forward, problem, results);
+  run(&Kernels::forward, problem, results, screen_for(problem.query.dtype));
+}
+
+void top_k_indices(Problem problem, const Results& results) {
+  prefer_huge_pages(results.output);
+  problem.top_k = std::min(results.output.size[3], std::max<Index>(problem.keys(), 1));
+  run(&Kernels::top_k_indices, problem, results, screen_for(problem.query.dtype));
 }
 
 void weights(Problem problem, const Results& results) {

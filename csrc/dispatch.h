@@ -15,7 +15,13 @@ const std::vector<std::string>& instruction_sets();
 void set_instruction_set(const std::string& name);
 const std::string& instruction_set();
 
+// Whether top-k has an 8-bit screen on the chosen instruction set and this processor.
+bool has_screen();
+// For tests: under 1, the screen is unsound, and inputs that are built to fool it do.
+void scale_screen_margin(float factor);
+
 void forward(Problem problem, const Results& results);
+void top_k_indices(Problem problem, const Results& results);  // k is the output's last size
 void weights(Problem problem, const Results& results);
 void backward(Problem problem, const Results& results, const Gradients& gradients);
 

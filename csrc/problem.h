@@ -50,15 +50,18 @@ struct Problem {
   View sinks, alibi_slopes;
   View tile_offsets, tile_columns, tile_kinds, tile_patterns;  // a SparseMask
   View query_starts, key_starts;                               // packed sequences
+  View indices;  // [B, H or a divisor of it, L, n]; absent if n is 0
 
   Index left = kUnbounded, right = kUnbounded;
   Index query_offset = 0;
-  Index top_k = 0;  // 0 is dense; otherwise less than S
+  Index top_k = 0;             // 0 is dense; otherwise at most S
+  Index index_block_size = 0;  // 0 if there are no indices
   double scale = 1;
   double softcap = 0;  // 0 is none
   double dropout_p = 0;
   std::uint64_t seed = 0;
   int threads = 1;
+  float screen_margin = 1;  // for tests: the share of its proven margin that the screen allows
 
   Index heads() const { return query.size[1]; }
   Index key_heads() const { return key.size[1]; }
@@ -69,10 +72,13 @@ struct Problem {
   Index value_features() const { return value.size[3]; }
 };
 
-// The third axis of the statistics [B, H, 3, L].
-enum Statistic { kRowMax, kRowSum, kThreshold };
+constexpr int kPadding = -1;  // among indices
 
-// Of the forward pass. `output` is [B, H, L, Ev], or [B, H, L, S] when the weights are asked for.
+// The third axis of the statistics [B, H, 3 + n, L]. If n is not 0 they are contiguous, and have
+// room for n kept keys of each row.
+enum Statistic { kRowMax, kRowSum, kThreshold, kStatistics };
+
+// Of the forward pass. `output` is [B, H, L, Ev], or else the weights or the top-k indices.
 struct Results {
   View output;      // with adjacent features, in the operands' dtype or the scores'
   View statistics;  // optional

@@ -112,7 +112,7 @@ def kernel_calls(monkeypatch):
 
         monkeypatch.setattr(cpu, name, spy)
 
-    for name in ("forward", "backward", "weights"):
+    for name in ("forward", "backward", "weights", "top_k_indices"):
         spy_on(name)
 
     def spy_on_simple(query, key, value, options, function=cpu.forward_if_simple):

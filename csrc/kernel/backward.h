@@ -5,7 +5,7 @@
 //   dV += W' dO      dK += dS' Q      dQ += dS K
 //
 // Top-k only clears the bits of the scores below each row's threshold. A tile with few bits left
-// takes the sparse products.
+// takes the sparse products. Rows whose keys were saved are left to listed_backward.h.
 #pragma once
 
 #include "kernel/dense.h"
@@ -36,7 +36,8 @@ class BackwardWorker {
   // Below one score in this many, visiting the kept keys one by one is faster than a dense product.
   static constexpr int kSparseRatio = 4;
 
-  void run(const Block& block) {
+  void run(Block block) {
+    if (problem_.top_k) drop_saved_strips(block);
     for (int s = 0; s < block.count; ++s) strips_[s].started = false;
     walk_tiles(
         problem_, visibility_, block, [&](Index column) { enter(block.strips[0], column); },
@@ -59,6 +60,13 @@ class BackwardWorker {
         add_row(strips_[s].query_grads[r], scale_, features_,
                 query_row<Real>(gradients_.query, block.strips[s], head, row));
       });
+    }
+  }
+
+  void drop_saved_strips(Block& block) const {
+    const int count = std::exchange(block.count, 0);
+    for (int s = 0; s < count; ++s) {
+      if (unsaved_rows(results_, block.strips[s])) block.strips[block.count++] = block.strips[s];
     }
   }
 
@@ -132,7 +140,7 @@ class BackwardWorker {
         const LaneBits reach = not_below(load(weights_[r] + at), splat(held.threshold[r]));
         kept |= std::uint64_t{reach} << at;
       }
-      bits.rows[r] &= kept;
+      bits.rows[r] &= held.unsaved >> r & 1 ? kept : 0;
     }
     bits.full = false;
     Scorer::hide(bits, weights_);
@@ -219,7 +227,8 @@ class BackwardWorker {
   StripGradient strips_[kMostStrips];
 };
 
-inline void backward(const Problem& problem, const Results& results, const Gradients& gradients) {
+inline void tiled_backward(const Problem& problem, const Results& results,
+                           const Gradients& gradients) {
   const Visibility visibility(problem);
   const BackwardSchedule schedule(problem, gradients.bias,
                                   block_that_fits(problem.features() + problem.value_features()));

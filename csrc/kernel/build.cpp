@@ -3,15 +3,35 @@
 #include "kernel/backward.h"
 #include "kernel/dense.h"
 #include "kernel/entry_points.h"
-#include "kernel/top_k.h"
+#include "kernel/listed_backward.h"
+#include "kernel/sparse_forward.h"
+#include "kernel/top_k_indices.h"
 #include "kernel/weights.h"
 
 namespace fasterattn {
 namespace {
 
-void forward(const Problem& problem, const Results& results) {
-  if (problem.top_k) return run_row_pass<TopKWorker>(problem, results);
+void forward(const Problem& problem, const Results& results, MakeScreen make_screen) {
+  if (problem.index_block_size) return run_row_pass<IndexedWorker>(problem, results, nullptr);
+  if (problem.top_k) return run_row_pass<TopKWorker>(problem, results, make_screen);
   dense_forward(problem, results);
+}
+
+void top_k_indices(const Problem& problem, const Results& results, MakeScreen make_screen) {
+  if (problem.index_block_size) {
+    return run_row_pass<TopKIndicesWorker<IndexChooser<true>>>(problem, results, nullptr);
+  }
+  run_row_pass<TopKIndicesWorker<TopKChooser>>(problem, results, make_screen);
+}
+
+void weights(const Problem& problem, const Results& results) {
+  run_row_pass<WeightsWorker>(problem, results, nullptr);
+}
+
+void backward(const Problem& problem, const Results& results, const Gradients& gradients) {
+  const bool has_saved_keys = problem.top_k && SavedKeys::room(results.statistics);
+  if (problem.index_block_size || has_saved_keys) listed_backward(problem, results, gradients);
+  if (!problem.index_block_size) tiled_backward(problem, results, gradients);
 }
 
 double saturate(int threads, Index steps) {
@@ -36,6 +56,6 @@ double saturate(int threads, Index steps) {
 }  // namespace
 
 extern const Kernels FASTERATTN_BUILD;
-const Kernels FASTERATTN_BUILD = {forward, run_row_pass<WeightsWorker>, backward, saturate};
+const Kernels FASTERATTN_BUILD = {forward, top_k_indices, weights, backward, saturate};
 
 }  // namespace fasterattn

@@ -114,10 +114,7 @@ class DenseWorker {
       softmax.update<kTile>(weights_, bits.count, rescale);
     }
     for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
-      FASTERATTN_UNROLL
-      for (int at = 0; at < kTile; at += kLanes) {
-        store(weights_[r] + at, dropout.keeps(r, first_key + at) ? load(weights_[r] + at) : Vec{});
-      }
+      dropout.apply(r, first_key, weights_[r]);
     }
     weighted_sums<Update::kRescale>(as_is(paired_weights_.along_rows(weights_, bits.count)),
                                     values_.rows(), problem_.value_features(), bits, softmax.sums,

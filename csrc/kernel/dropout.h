@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "plan/strips.h"
-#include "simd/vector.h"
+#include "simd/memory.h"
 
 namespace fasterattn {
 namespace {
@@ -39,7 +39,15 @@ class Dropout {
     return keeps_steps(r, keys * kKeyStep);
   }
 
-  // The same for consecutive keys.
+  // Zeroes the dropped weights in row `r` of a tile.
+  FASTERATTN_INLINE void apply(int r, Index first_key, Real* weights) const {
+    FASTERATTN_UNROLL
+    for (int at = 0; at < kTile; at += kLanes) {
+      store(weights + at, keeps(r, first_key + at) ? load(weights + at) : Vec{});
+    }
+  }
+
+  // As the first, for consecutive keys.
   FASTERATTN_INLINE Integers keeps(int r, Index first_key) const {
     return keeps_steps(r, lane_numbers<std::uint32_t>() * kKeyStep +
                               static_cast<std::uint32_t>(first_key) * kKeyStep);

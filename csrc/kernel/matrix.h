@@ -49,6 +49,11 @@ struct KeyRows {
   }
 };
 
+inline KeyRows as_key_rows(Matrix matrix, Index rows, Index width) {
+  return {reinterpret_cast<const char*>(matrix.data), matrix.stride * Index{sizeof(Real)}, rows,
+          width, sizeof(Real) == 4 ? Dtype::kFloat32 : Dtype::kFloat64};
+}
+
 inline KeyRows key_rows(const View& tensor, const Strip& strip, Index first, Index count) {
   return {tensor.at(strip.sequence.batch, strip.key_head, strip.sequence.key_start + first),
           tensor.stride[2], count, tensor.size[3], tensor.dtype};
@@ -62,6 +67,18 @@ inline KeyRows tile_rows(const View& tensor, const Strip& strip, Index column) {
 template <class T = char>
 T* query_row(const View& tensor, const Strip& strip, Index head, Index row) {
   return tensor.at<T>(strip.sequence.batch, head, strip.sequence.query_start + row);
+}
+
+// Of a tensor of any floating dtype.
+inline Real element_of(const View& tensor, Index a, Index b, Index c, Index d) {
+  Real value;
+  with_floating_type(tensor.dtype, [&](auto element) {
+    using Element = decltype(element);
+    Stored<Element> stored{};
+    std::memcpy(&stored, tensor.at(a, b, c, d), sizeof(Element));
+    value = decode<Element>(stored)[0];
+  });
+  return value;
 }
 
 template <class T>

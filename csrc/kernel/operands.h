@@ -11,6 +11,14 @@ namespace {
 
 constexpr int kPanel = kProductVectors * kLanes;  // columns of one register tile
 
+// Of multiply-adds in one dot product; a longer one would round more than the tolerance allows. For
+// a few wide queries torch's BLAS sums lane by lane, with a third of the error, and the tolerance
+// is that much tighter.
+inline Index longest_chain_for(const Sequence& sequence, Index width, Dtype dtype) {
+  const bool few_and_wide = sequence.queries * 16 <= width;
+  return few_and_wide && bytes_of(dtype) == sizeof(Real) ? 32 : 256;
+}
+
 // Whether a product can read such rows where they are, with no conversion or padding.
 inline bool is_whole_vectors(Dtype dtype, Index width) {
   return !kPaired && bytes_of(dtype) == sizeof(Real) && width == padded(width);
@@ -91,31 +99,35 @@ inline Matrix from_key(Real* transposed, Index width, Index key) {
   return {transposed + key / kPanel * (padded(width) / kPack * kPanel) + key % kPanel, kPanel};
 }
 
+// Lane n of square[d] is the d-th Real of `row(n)`, of which `width` elements are read.
+template <class Row>
+FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const Row& row, Index width) {
+  FASTERATTN_UNROLL
+  for (int n = 0; n < kLanes; ++n) {
+    const auto* from = row(n);
+    if constexpr (kPaired) {
+      load_first(square[n], from, static_cast<int>(width * sizeof(*from)));
+    } else {
+      square[n] = load(from, width);
+    }
+  }
+  transpose(square);
+}
+
 // Columns up to the next whole vector repeat the last key.
 template <class T>
 void transpose_keys(const KeyRows keys, Real* to) {
   for (Index first = 0; first < keys.count; first += kLanes) {
+    const T* each[kLanes];
+    for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
     for (Index at = 0; at < keys.width; at += kLanes * kPack) {
       Vec square[kLanes];
-      const auto load_square = [&](Index count, Index width) {
-        const char* row = keys.row<char>(first);
-        FASTERATTN_UNROLL
-        for (int n = 0; n < kLanes; ++n) {
-          if (n > 0 && n < count) row += keys.stride;
-          const T* from = reinterpret_cast<const T*>(row) + at;
-          if constexpr (kPaired) {
-            load_first(square[n], from, static_cast<int>(width * sizeof(T)));
-          } else {
-            square[n] = load(from, width);
-          }
-        }
-      };
-      if (keys.count - first >= kLanes && keys.width - at >= kLanes * kPack) {
-        load_square(kLanes, kLanes * kPack);
+      const auto row = [&](int n) { return each[n] + at; };
+      if (keys.width - at >= kLanes * kPack) {
+        load_transposed(square, row, kLanes * kPack);
       } else {
-        load_square(keys.count - first, smaller<Index>(keys.width - at, kLanes * kPack));
+        load_transposed(square, row, keys.width - at);
       }
-      transpose(square);
       FASTERATTN_UNROLL
       for (int n = 0; n < kLanes; ++n)
         store(from_key(to, keys.width, first)[at / kPack + n], square[n]);
@@ -136,10 +148,7 @@ class DottedTile {
     keys_ = keys;
     used_next_ = used_next;
     in_place_ = has_few_rows(problem, sequence) && !kPaired;
-    // A longer chain would round more than the tolerance allows. For a few wide queries torch's
-    // BLAS sums lane by lane, with a third of the error, and the tolerance is that much tighter.
-    const bool few_and_wide = sequence.queries * 16 <= keys.width;
-    longest_chain_ = few_and_wide && bytes_of(keys.dtype) == sizeof(Real) ? 32 : 256;
+    longest_chain_ = longest_chain_for(sequence, keys.width, keys.dtype);
     ready_ = false;
   }
 

@@ -1,6 +1,7 @@
 // The frame of a pass that needs all of a query's scores at once, as top-k and the weights do.
 #pragma once
 
+#include "kernel/entry_points.h"
 #include "kernel/scores.h"
 #include "kernel/selection.h"
 #include "plan/schedule.h"
@@ -13,6 +14,7 @@ namespace {
 struct RowPass {
   const Problem& problem;
   const Results& results;
+  const MakeScreen make_screen;
   const Visibility visibility{problem};
   const ForwardSchedule schedule{problem, {1, strip_rows(problem)}, false};
 
@@ -36,10 +38,14 @@ class StripScores {
             take_matrix(scratch, pass.schedule.shape().rows, round_up(pass.problem.keys(), kTile))),
         columns_(scratch.take<Index>(ceil_div(pass.problem.keys(), kTile))) {}
 
-  const Strip& compute(Index task) {
+  const Strip& start(Index task) {
     pass_.schedule.describe(task, block_);
+    queries_.load(pass_.problem.query, block_.strips[0]);
+    return block_.strips[0];
+  }
+
+  void compute() {
     const Strip& strip = block_.strips[0];
-    queries_.load(pass_.problem.query, strip);
     tiles_ = 0;
     walk_tiles(
         pass_.problem, pass_.visibility, block_,
@@ -52,9 +58,10 @@ class StripScores {
                         {scores_.data + tiles_ * kTile, scores_.stride});
         },
         [&](Index column) { columns_[tiles_++] = column; });
-    return strip;
   }
 
+  const Block& block() const { return block_; }
+  const StripRows& queries() const { return queries_; }
   ScoreRow row(int r) const { return {scores_[r], columns_, tiles_}; }
 
  private:
@@ -69,8 +76,8 @@ class StripScores {
 };
 
 template <class Worker>
-void run_row_pass(const Problem& problem, const Results& results) {
-  const RowPass pass{problem, results};
+void run_row_pass(const Problem& problem, const Results& results, MakeScreen make_screen) {
+  const RowPass pass{problem, results, make_screen};
   run_tasks(useful_threads(problem), pass.schedule.tasks(), [&] { return Worker(pass); });
 }
 

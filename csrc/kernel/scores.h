@@ -1,8 +1,8 @@
-// The scores of one tile. Forward, backward, dense and top-k all get theirs here, so this is the
+// The scores of one tile, and of one row's list of keys. Every pass gets them here, so this is the
 // one place for a new score option.
 #pragma once
 
-#include "kernel/products.h"
+#include "kernel/gathered_products.h"
 #include "simd/math.h"
 
 namespace fasterattn {
@@ -36,6 +36,40 @@ class StripRows {
   Pairs pairs_;
 };
 
+// `derivative`, if given, receives that of each capped score.
+inline void cap(const Problem& problem, Real* scores, Index count, Real* derivative) {
+  const auto softcap = static_cast<Real>(problem.softcap);
+  for (Index at = 0; at < count; at += kLanes) {
+    const Vec score = load(scores + at), squashed = tanh(score / softcap);
+    // Under a huge cap the quotient underflows, and the score is unchanged.
+    const Integers negligible = magnitude(squashed) < std::numeric_limits<Real>::epsilon();
+    store(scores + at, negligible ? score : squashed * softcap);
+    if (derivative) store(derivative + at, multiply_add(-squashed, squashed, splat(1)));
+  }
+}
+
+// For visible keys. Pads the keys, and the scores with -inf, to whole vectors.
+inline void score_list(const Problem& problem, const Strip& strip, Index head, Index row,
+                       const Real* query, std::uint32_t* keys, Index count, Real* scores,
+                       Real* softcap_derivative = nullptr) {
+  const Sequence& sequence = strip.sequence;
+  pad_keys(keys, count);
+  with_operand_type(problem.key.dtype, [&](auto element) {
+    gathered_dots<decltype(element)>(query, keys, count,
+                                     key_rows(problem.key, strip, 0, sequence.keys),
+                                     static_cast<Real>(problem.scale), scores);
+  });
+  if (problem.softcap != 0) cap(problem, scores, count, softcap_derivative);
+  for (Index n = 0; n < count && problem.alibi_slopes; ++n) {
+    const Index ahead = keys[n] - row - sequence.query_offset;
+    scores[n] -= *problem.alibi_slopes.at<Real>(head) * static_cast<Real>(larger(ahead, -ahead));
+  }
+  for (Index n = 0; n < count && problem.bias; ++n) {
+    scores[n] += element_of(problem.bias, sequence.batch, head, row, keys[n]);
+  }
+  store(scores + count, splat(-kInfinity));
+}
+
 class Scorer {
  public:
   Scorer(const Problem& problem, Scratch& scratch, Prefetcher& prefetcher)
@@ -56,7 +90,9 @@ class Scorer {
     if (tile.biased) prefetcher_.request_scores(problem_.bias, strip, tile.column);
     dot_with_keys(queries.operand(), keys_, bits, static_cast<Real>(problem_.scale), scores,
                   prefetcher_);
-    if (problem_.softcap != 0) cap(bits.count, scores, softcap_derivative);
+    for (int r = 0; r < bits.count && problem_.softcap != 0; ++r) {
+      cap(problem_, scores[r], kTile, softcap_derivative.data ? softcap_derivative[r] : nullptr);
+    }
     if (problem_.alibi_slopes) subtract_distances(strip, tile.column * kTile, scores);
     if (tile.biased) {
       with_floating_type(problem_.bias.dtype, [&](auto element) {
@@ -77,20 +113,6 @@ class Scorer {
   }
 
  private:
-  void cap(int rows, Matrix scores, Matrix softcap_derivative) const {
-    const auto softcap = static_cast<Real>(problem_.softcap);
-    for (int r = 0; r < rows; ++r) {
-      for (int at = 0; at < kTile; at += kLanes) {
-        const Vec score = load(scores[r] + at), squashed = tanh(score / softcap);
-        // Under a huge cap the quotient underflows, and the score is unchanged.
-        const Integers negligible = magnitude(squashed) < std::numeric_limits<Real>::epsilon();
-        store(scores[r] + at, negligible ? score : squashed * softcap);
-        if (softcap_derivative.data)
-          store(softcap_derivative[r] + at, multiply_add(-squashed, squashed, splat(1)));
-      }
-    }
-  }
-
   void subtract_distances(const Strip& strip, Index first_key, Matrix scores) const {
     strip.for_each_row([&](int r, Index head, Index row) {
       const Real alibi_slope = *problem_.alibi_slopes.at<Real>(head);

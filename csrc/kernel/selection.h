@@ -1,16 +1,14 @@
-// Exact top-k selection in one row of scores.
+// Exact top-k selection among one query's scores.
 //
 // 1. Guess a bound a little below the k-th score, from the mean and spread of a sample.
 // 2. Copy out the candidates that reach it; if they are too few, lower it and repeat.
-// 3. Narrow a bracket around the k-th candidate by counting, then rank the few inside.
-// Guesses affect only the time, and each loop has a fixed limit after which an exact method ends
-// it.
+// 3. Find the threshold among them, and drop the rest.
+// A list of keys needs only the last step. Guesses affect only the time.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 
-#include "kernel/matrix.h"
+#include "kernel/threshold.h"
 
 namespace fasterattn {
 namespace {
@@ -20,46 +18,86 @@ struct ScoreRow {
   Real* scores;
   const Index* columns;  // of each tile
   Index tiles;
+
+  Index length() const { return tiles * kTile; }
 };
 
-// Scores and their keys, by rising key. The scores are padded with -inf to whole vectors.
-struct KeptKeys {
+// Some keys of one query, and their scores, which are padded with -inf to whole vectors.
+struct KeyList {
   Real* scores;
   std::uint32_t* keys;
-  Index count;
-  Real threshold;  // exactly the scores that reach it are kept; never -inf
+  Index count = 0;
+  Real threshold = kLowest;  // of top-k: exactly the scores that reach it are kept; never -inf
+
+  // Vectors are stored whole, and so run past the last key.
+  KeyList(Scratch& scratch, Index most)
+      : scores(scratch.take<Real>(most + 2 * kTile)),
+        keys(scratch.take<std::uint32_t>(most + 2 * kTile)) {}
+
+  void end_at(Index end) {
+    count = end;
+    store(scores + end, splat(-kInfinity));
+  }
+
+  // Keeps the order, and NaN.
+  void keep_from(Real least) {
+    Real* const all_scores = scores;
+    std::uint32_t* const all_keys = keys;
+    Index kept = 0;
+    for (Index at = 0, end = count; at < end; at += kLanes) {
+      const Vec score = load(all_scores + at);
+      const Words key = load_words(all_keys + at);
+      const LaneBits chosen = not_below(score, splat(least));
+      store_chosen(all_scores + kept, score, chosen);
+      store_chosen(all_keys + kept, key, chosen);
+      kept += count_bits(chosen);
+    }
+    end_at(kept);
+    threshold = least;
+  }
+
+  // NaN ranks as +inf.
+  Real least_score() const {
+    Vec negated = splat(-kInfinity);
+    for (Index at = 0; at < count; at += kLanes) {
+      const Vec score = load(scores + at);
+      negated = score > -kInfinity ? larger(negated, -score) : negated;
+    }
+    return -reduce<Max>(negated);
+  }
 };
 
+// A row with NaN or +inf keeps that score, and so comes out as NaN.
 class Selector {
  public:
-  Selector(Scratch& scratch, Index keys, Index top_k)
-      : k_(top_k),
-        kept_{scratch.take<Real>(keys + 2 * kLanes), scratch.take<std::uint32_t>(keys + 2 * kLanes),
-              0, 0},
-        bracketed_(scratch.take<Real>(keys + 2 * kLanes)) {}
+  Selector(Scratch& scratch, Index most_keys, Index top_k)
+      : k_(top_k), search_(scratch, most_keys, top_k) {}
 
-  // A row with NaN or +inf keeps at least that score, and so comes out as NaN.
-  const KeptKeys& select(const ScoreRow& row) {
-    const Guess guess = guess_bound(row);
-    Real bound = guess.bound;
-    for (Real step = kFirstRetreat; collect(row, bound) < k_ && bound > kLowest; step *= 4) {
+  void keep_best(KeyList& list) const {
+    list.keep_from(search_.threshold(list.scores, list.count, {}));
+  }
+
+  // Lists the row's best, by rising key.
+  void list_best(const ScoreRow& row, KeyList& list) {
+    const Guess guess = guess_kth(row);
+    Real bound = larger(guess.kth - kMargin * guess.spread, kLowest);
+    for (Real step = kFirstRetreat; collect(row, bound, list) < k_ && bound > kLowest; step *= 4) {
       bound = step > kLastRetreat ? kLowest : larger(bound - step * guess.spread, kLowest);
     }
-    kept_.threshold = bound;
-    if (kept_.count > k_) keep_from(find_threshold(bound, guess.spread));
-    return kept_;
+    list.threshold = bound;
+    if (list.count > k_) list.keep_from(search_.threshold(list.scores, list.count, guess));
+  }
+
+  // With no copy, which would not pay if much of the row is kept.
+  Real threshold(const ScoreRow& row) {
+    return k_ < row.length() ? search_.threshold(row.scores, row.length(), guess_kth(row))
+                             : kLowest;
   }
 
  private:
   static constexpr Index kSampleSize = 256;  // puts the guess within about 0.1 standard deviations
   static constexpr Real kMargin = 0.25;      // below the expected k-th score, in deviations
   static constexpr Real kFirstRetreat = 0.4, kLastRetreat = 2;
-  static constexpr int kMostCounts = 10;  // smooth scores need about three
-  static constexpr Index kFewToRank = 16;
-
-  struct Guess {
-    Real bound, spread;
-  };
 
   // How many deviations above the mean a normal distribution has `share` of its mass left. This
   // logistic approximation is good to about 0.1 down to a share of 0.001.
@@ -72,9 +110,8 @@ class Selector {
     return last_deviations_;
   }
 
-  Guess guess_bound(const ScoreRow& row) {
-    const Index length = row.tiles * kTile;
-    if (length < 2 * k_) return {kLowest, 0};
+  Guess guess_kth(const ScoreRow& row) {
+    const Index length = row.length();
     // An odd number of vectors apart, so that the sample does not keep to one part of each tile.
     const Index step = (length / kSampleSize | 1) * kLanes;
     Vec seen{}, sum{}, squares{};
@@ -91,15 +128,16 @@ class Selector {
     const Real count = reduce<Sum>(seen), mean = reduce<Sum>(sum) / count;
     const Real spread = static_cast<Real>(
         std::sqrt(double{larger<Real>(0, reduce<Sum>(squares) / count - mean * mean)}));
-    const Real share = static_cast<Real>(k_ * sampled) / (count * static_cast<Real>(length));
-    if (!(share < Real{0.6})) return {kLowest, spread};
-    const Real bound = mean + (deviations_for(share) - kMargin) * spread;
-    return {bound > kLowest && bound < kInfinity ? bound : kLowest, spread};
+    const Real share =
+        static_cast<Real>(k_) * static_cast<Real>(sampled) / (count * static_cast<Real>(length));
+    if (!(share < 1)) return {};
+    const Real kth = mean + deviations_for(share) * spread;
+    return kth > kLowest && kth < kInfinity ? Guess{kth, spread} : Guess{};
   }
 
-  Index collect(const ScoreRow& row, Real bound) {
-    Real* const scores = kept_.scores;
-    std::uint32_t* const keys = kept_.keys;
+  static Index collect(const ScoreRow& row, Real bound, KeyList& list) {
+    Real* const scores = list.scores;
+    std::uint32_t* const keys = list.keys;
     Index count = 0;
     for (Index tile = 0; tile < row.tiles; ++tile) {
       const Real* from = row.scores + tile * kTile;
@@ -114,109 +152,12 @@ class Selector {
         count += count_bits(chosen);
       }
     }
-    store(scores + count, splat(-kInfinity));
-    return kept_.count = count;
-  }
-
-  void keep_from(Real threshold) {
-    const KeptKeys all = kept_;
-    Index count = 0;
-    for (Index at = 0; at < all.count; at += kLanes) {
-      const Vec score = load(all.scores + at);
-      const Words key = load_words(all.keys + at);
-      const LaneBits chosen = not_below(score, splat(threshold));
-      store_chosen(all.scores + count, score, chosen);
-      store_chosen(all.keys + count, key, chosen);
-      count += count_bits(chosen);
-    }
-    store(all.scores + count, splat(-kInfinity));
-    kept_.count = count;
-    kept_.threshold = threshold;
-  }
-
-  Index count_from(Real pivot) const {
-    Index count = 0;
-    for (Index at = 0; at < kept_.count; at += kLanes) {
-      count += count_bits(not_below(load(kept_.scores + at), splat(pivot)));
-    }
+    list.end_at(count);
     return count;
   }
 
-  // A value that exactly the top k candidates and their ties reach. All of them reach `low`.
-  Real find_threshold(Real low, Real spread) {
-    Vec max_lanes = splat(kLowest), negated_least = max_lanes;
-    LaneBits unrankable = 0;
-    for (Index at = 0; at < kept_.count; at += kLanes) {
-      const Vec score = load(kept_.scores + at);
-      max_lanes = larger(max_lanes, score);
-      negated_least = larger(negated_least, score == -kInfinity ? score : -score);
-      unrankable |= not_below(score, splat(kInfinity));
-    }
-    if (unrankable) return low;
-    low = -reduce<Max>(negated_least);
-    Real high = reduce<Max>(max_lanes);
-    if (low == high) return low;
-
-    // `reach_low` candidates reach `low`, at least k; `reach_high`, fewer, reach `ceiling`.
-    Real ceiling = kInfinity;
-    Index reach_low = kept_.count, reach_high = 0;
-    for (int round = 0; round < kMostCounts && reach_low - reach_high > kFewToRank; ++round) {
-      Real pivot = low + (high - low) * share_below_kth(reach_low, reach_high);
-      // Until the bracket has a real top, an outlier could put the pivot far too high.
-      if (reach_high == 0 && spread > 0)
-        pivot = smaller(pivot, low + spread * kMargin * (round + 1));
-      if (!(pivot > low && pivot <= high)) break;
-      const Index reach = count_from(pivot);
-      if (reach == k_) return pivot;
-      if (reach > k_) {
-        low = pivot;
-        reach_low = reach;
-      } else {
-        high = ceiling = pivot;
-        reach_high = reach;
-      }
-    }
-    return rank_between(low, ceiling, k_ - reach_high);
-  }
-
-  // Where in the bracket to count next: just past the k-th, seen from the nearer end, so that the
-  // other end moves too.
-  Real share_below_kth(Index reach_low, Index reach_high) const {
-    const auto inside = static_cast<Real>(reach_low - reach_high);
-    const auto below = static_cast<Real>(reach_low - k_);
-    constexpr Real kOvershoot = kFewToRank / 4;
-    return (2 * below < inside ? below + kOvershoot : below - kOvershoot) / inside;
-  }
-
-  // The `rank`-th largest of the candidates from `low` up to, but not including, `ceiling`.
-  Real rank_between(Real low, Real ceiling, Index rank) const {
-    Real* const inside = bracketed_;
-    Index count = 0;
-    for (Index at = 0; at < kept_.count; at += kLanes) {
-      const Vec score = load(kept_.scores + at);
-      const LaneBits chosen = not_below(score, splat(low)) & ~not_below(score, splat(ceiling));
-      store_chosen(inside + count, score, chosen);
-      count += count_bits(chosen);
-    }
-    if (count > kFewToRank) {
-      std::nth_element(inside, inside + rank - 1, inside + count,
-                       [](Real a, Real b) { return a > b; });
-      return inside[rank - 1];
-    }
-    store(inside + count, splat(-kInfinity));
-    Vec best = splat(-kInfinity);
-    for (Index at = 0; at < count; at += kLanes) {
-      const Vec score = load(inside + at);
-      Integers reached_by{};
-      for (Index n = 0; n < count; ++n) reached_by -= splat(inside[n]) >= score;
-      best = larger(best, reached_by >= static_cast<Integer>(rank) ? score : splat(-kInfinity));
-    }
-    return reduce<Max>(best);
-  }
-
   const Index k_;
-  KeptKeys kept_;
-  Real* const bracketed_;
+  const ThresholdSearch search_;
   Real last_share_ = 0, last_deviations_ = 0;
 };
 

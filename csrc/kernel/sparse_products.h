@@ -1,4 +1,4 @@
-// The products of products.h for few, scattered keys. Their work follows the keys that are kept.
+// The products of products.h for a tile with few bits set. Their work follows those bits.
 #pragma once
 
 #include "kernel/products.h"
@@ -28,14 +28,8 @@ template <class T>
 void sparse_dots(Matrix rows, const KeyRows keys, const TileBits& bits, Matrix result) {
   std::uint32_t pairs[kTile * kTile + kLanes];  // r * kTile + j
   int count = 0;
-  for (int r = 0; r < bits.count; ++r) {
-    FASTERATTN_UNROLL
-    for (int at = 0; at < kTile; at += kLanes) {
-      const auto chosen = static_cast<LaneBits>(bits.rows[r] >> at & keys_before(kLanes));
-      store_chosen(pairs + count, lane_numbers<std::uint32_t>() + (r * kTile + at), chosen);
-      count += count_bits(chosen);
-    }
-  }
+  for (int r = 0; r < bits.count; ++r)
+    count += store_set_bits(pairs + count, bits.rows[r], r * kTile);
   for (int n = count; n % kLanes != 0; ++n) pairs[n] = pairs[0];
   for (int first = 0; first < count; first += kLanes) {
     const std::uint32_t* pair = pairs + first;
@@ -69,37 +63,6 @@ inline void sparse_weighted_sums(Scalars weights, Matrix rows, Index width, cons
       }
     }
   });
-}
-
-// result = the sum of weights[n] * (row keys[n] of `values`).
-template <class T>
-void gathered_sum(const Real* weights, const std::uint32_t* keys, Index count, const KeyRows values,
-                  Real* result) {
-  // Short runs, each summed from zero, keep the rounding error of a long list down.
-  constexpr Index kRun = 256;
-  fill(result, values.width, 0);
-  for (Index first = 0; first < count; first += kRun) {
-    const Index end = smaller(first + kRun, count);
-    const auto add_panel = [&](Index at, auto vectors, Index lanes) {
-      constexpr int kVectors = vectors;
-      Vec sums[kVectors] = {};
-      for (Index n = first; n < end; ++n) {
-        const T* row = values.row<T>(keys[n]) + at;
-        FASTERATTN_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[v] = multiply_add(splat(weights[n]), load(row + v * kLanes, lanes), sums[v]);
-        }
-      }
-      FASTERATTN_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        store(result + at + v * kLanes, load(result + at + v * kLanes) + sums[v]);
-      }
-    };
-    const Index tail = values.width % kLanes;
-    for_each_panel(values.width / kLanes,
-                   [&](Index at, auto vectors) { add_panel(at, vectors, kLanes); });
-    if (tail) add_panel(values.width - tail, std::integral_constant<int, 1>{}, tail);
-  }
 }
 
 }  // namespace

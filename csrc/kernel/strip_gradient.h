@@ -2,10 +2,20 @@
 #pragma once
 
 #include "kernel/dropout.h"
+#include "kernel/listed_keys.h"
 #include "kernel/scores.h"
 
 namespace fasterattn {
 namespace {
+
+// Bit r is set if the strip's r-th row has no saved keys.
+inline std::uint64_t unsaved_rows(const Results& results, const Strip& strip) {
+  std::uint64_t rows = 0;
+  strip.for_each_row([&](int r, Index head, Index row) {
+    rows |= std::uint64_t{!SavedKeys(results.statistics, strip.sequence, head, row).exist()} << r;
+  });
+  return rows;
+}
 
 struct StripGradient {
   StripRows queries, output_grads;
@@ -16,6 +26,7 @@ struct StripGradient {
   Real delta[kTile];     // dO . O, the mean of dO . V under the weights
   Real rounding[kTile];  // how far two orders of summing that can differ
   Real lse_grad[kTile];
+  std::uint64_t unsaved;
   Dropout dropout;
   bool started;
 
@@ -36,6 +47,7 @@ struct StripGradient {
     stacked_output_grads = output_grad_pairs.down_columns(output_grads.plain(), strip.rows());
     clear(query_grads, strip.rows(), problem.features());
     dropout.start(problem, strip);
+    if (problem.top_k) unsaved = unsaved_rows(results, strip);
 
     load_strip(results.output, strip, outputs);
     strip.for_each_row([&](int r, Index head, Index row) {

@@ -16,14 +16,14 @@ class WeightsWorker {
         selector_(scratch_, problem_.top_k ? problem_.keys() : 0, problem_.top_k) {}
 
   void operator()(Index task) {
-    const Strip& strip = scores_.compute(task);
+    const Strip& strip = scores_.start(task);
+    scores_.compute();
     const View& weights = results_.output;
     strip.for_each_row([&](int r, Index head, Index row) {
       const ScoreRow scores = scores_.row(r);
-      const Real threshold = problem_.top_k ? selector_.select(scores).threshold : kLowest;
-      const Real factor =
-          finish_row(problem_, results_, strip, head, row,
-                     exponentiate_row(scores.scores, scores.tiles * kTile, threshold));
+      const Real threshold = problem_.top_k ? selector_.threshold(scores) : kLowest;
+      const Real factor = finish_row(problem_, results_, strip, head, row,
+                                     exponentiate_row(scores.scores, scores.length(), threshold));
       for (Index column = 0, tile = 0; column < strip.sequence.columns(); ++column) {
         const bool visible = tile < scores.tiles && scores.columns[tile] == column;
         store_row(scores.scores + tile * kTile, visible ? factor : 0,

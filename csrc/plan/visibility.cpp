@@ -20,10 +20,11 @@ Tile seek(const TileList& list, const Strip& strip, Index column) {
 
 }  // namespace
 
-Visibility::Visibility(const Problem& problem)
-    : problem_(problem),
-      mask_(TileList::of_mask(problem, scratch_)),
-      bias_(TileList::of_bias(problem, scratch_)) {}
+Visibility::Visibility(const Problem& problem) : problem_(problem) {
+  if (problem.index_block_size) return;  // no tile will be visited
+  mask_ = TileList::of_mask(problem, scratch_);
+  bias_ = TileList::of_bias(problem, scratch_);
+}
 
 VisibleTile Visibility::next(const Strip& strip, const Columns& columns, Index column) const {
   const Columns window = window_columns(problem_, strip);

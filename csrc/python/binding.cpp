@@ -56,6 +56,8 @@ Problem problem_of(const py::tuple& fields, int threads) {
   problem.tile_patterns = view_of(field(Field::tile_patterns));
   problem.query_starts = view_of(field(Field::query_starts));
   problem.key_starts = view_of(field(Field::key_starts));
+  problem.indices = view_of(field(Field::indices));
+  problem.index_block_size = number(Field::index_block_size, Index{0});
   problem.left = number(Field::left, kUnbounded);
   problem.right = number(Field::right, kUnbounded);
   problem.query_offset = number(Field::query_offset, Index{0});
@@ -68,8 +70,9 @@ Problem problem_of(const py::tuple& fields, int threads) {
     problem.dropout_p = number(Field::dropout_p, 0.0);
   }
   problem.threads = std::max(threads, 1);
-  if (problem.top_k && problem.keys() > std::numeric_limits<std::int32_t>::max() - kTile) {
-    throw py::value_error("key is too long for top_k: expected fewer than 2^31 keys");
+  const bool lists_keys = problem.top_k || problem.index_block_size;
+  if (lists_keys && problem.keys() > std::numeric_limits<std::int32_t>::max() - kTile) {
+    throw py::value_error("key is too long for top_k or indices: expected fewer than 2^31 keys");
   }
   return problem;
 }
@@ -154,6 +157,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("COMPILER") = __VERSION__;
   module.def("forward", run_forward<forward>);
   module.def("forward_if_simple", forward_if_simple);
+  module.def("top_k_indices", run_forward<top_k_indices>);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
   module.def("all_are", all_are);
@@ -162,6 +166,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", instruction_set);
   module.def("set_instruction_set", set_instruction_set);
+  module.def("has_screen", has_screen);
+  module.def("scale_screen_margin", scale_screen_margin);
   module.def("poison_scratch", poison_scratch);
 }
 

@@ -56,6 +56,23 @@ FASTERATTN_INLINE Words load_words(const std::uint32_t* from) {
   return *reinterpret_cast<const Unaligned<std::uint32_t>::type*>(from);
 }
 
+FASTERATTN_INLINE void store_words(std::uint32_t* to, Words words) {
+  *reinterpret_cast<Unaligned<std::uint32_t>::type*>(to) = words;
+}
+
+// Writes `first + n` for each set bit n, and may write a vector more. Returns their number.
+FASTERATTN_INLINE int store_set_bits(std::uint32_t* to, std::uint64_t bits, std::uint32_t first) {
+  int count = 0;
+  Words numbers = lane_numbers<std::uint32_t>() + first;
+  FASTERATTN_UNROLL
+  for (int at = 0; at < 64; at += kLanes, numbers += kLanes) {
+    const auto chosen = static_cast<LaneBits>(bits >> at & ((1 << kLanes) - 1));
+    store_chosen(to + count, numbers, chosen);
+    count += count_bits(chosen);
+  }
+  return count;
+}
+
 // Reads the first `count` lanes, which is at least 1, and zeroes the others.
 template <class T>
 FASTERATTN_INLINE Vec load(const T* from, Index count) {

@@ -13,6 +13,7 @@ from fasterattn._core.problem import (
     empty_like_rows,
     empty_output,
     empty_statistics,
+    empty_top_k_indices,
     empty_weights,
     with_adjacent_features,
 )
@@ -41,12 +42,21 @@ def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]
         unused = slice(int(problem.query_starts[-1]), None)
         output[:, :, unused] = 0
         if statistics is not None:
-            statistics[..., unused] = 0
+            _start_unused_rows(problem, statistics, unused)
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
     if statistics is None:
         return output, None
     rounded = output if wider is None else empty_output(problem).copy_(output)
     return rounded, Saved(output, None, statistics)
+
+
+def _start_unused_rows(problem: Problem, statistics: Tensor, rows: slice) -> None:
+    """Queries past the last sequence see no key, so each has only its sink."""
+    statistics.zero_()
+    if problem.sinks is not None:
+        sinks = problem.sinks[:, None].clamp(min=torch.finfo(statistics.dtype).min)
+        statistics[:, :, 0, rows] = sinks
+        statistics[:, :, 1, rows] = (problem.sinks[:, None] - sinks).exp()
 
 
 def forward_if_simple(
@@ -79,6 +89,12 @@ def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     return result, statistics
 
 
+def top_k_indices(problem: Problem) -> Tensor:
+    result, key = empty_top_k_indices(problem), with_adjacent_features(problem.key)
+    extension.top_k_indices(problem._replace(key=key), result, None, torch.get_num_threads())
+    return result
+
+
 def backward(
     problem: Problem,
     saved: Saved,
@@ -87,7 +103,7 @@ def backward(
     with_bias_grad: bool,
 ) -> Gradients:
     check_sequences(problem)
-    output, _, statistics = saved
+    output, statistics = saved.output, saved.statistics.contiguous()
     threads, bias = torch.get_num_threads(), problem.bias if with_bias_grad else None
     wider = _wider_dtype(problem)
     sums = [empty_like_rows(x, x.shape[3], wider) for x in problem[:3]]

@@ -25,7 +25,7 @@ DTYPES = [
     torch.int64,
 ]
 TENSORS = ["query", "key", "value", "mask", "bias", "sinks", "alibi_slopes", "tile_offsets"]
-TENSORS += ["tile_columns", "tile_kinds", "tile_patterns", "query_starts", "key_starts"]
+TENSORS += ["tile_columns", "tile_kinds", "tile_patterns", "query_starts", "key_starts", "indices"]
 UNBOUNDED = 2**61
 THREADS = 3  # odd, so that work divides unevenly
 MOST_BYTES = 2**26
@@ -35,7 +35,8 @@ class Server:
     def __init__(self, command):
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.names = self.process.stdout.readline().decode().split()
-        self.chosen, self.calls = 0, 0
+        self.screened = self.process.stdout.readline().decode().split()
+        self.chosen, self.calls, self.screen_margin = 0, 0, 1.0
 
     def instruction_sets(self):
         return self.names
@@ -45,6 +46,15 @@ class Server:
 
     def set_instruction_set(self, name):
         self.chosen = self.names.index(name)
+
+    def has_screen(self):
+        return self.instruction_set() in self.screened
+
+    def scale_screen_margin(self, factor):
+        self.screen_margin = factor
+
+    def top_k_indices(self, problem, indices, statistics, threads):
+        self.call(b"t", problem, [], [indices, statistics])
 
     def forward(self, problem, output, statistics, threads):
         self.call(b"f", problem, [], [output, statistics])
@@ -68,20 +78,24 @@ class Server:
         message += [encode(tensor, n >= len(inputs)) for n, tensor in enumerate(tensors)]
         self.process.stdin.write(b"".join(message))
         self.process.stdin.flush()
+        refusal = self.process.stdout.readline().decode().strip()
         replies = [(x, self.process.stdout.read(extent(x))) for x in results if extent(x)]
         if self.process.stdout.read(1) != b".":
             pytest.fail(f"the server ended with status {self.process.wait()}")
         for tensor, reply in replies:
             ctypes.memmove(tensor.data_ptr(), reply, len(reply))
         self.calls += 1
+        if refusal:
+            raise ValueError(refusal)
 
     def options(self, problem):
         sides = [UNBOUNDED if side is None else side for side in (problem.left, problem.right)]
         top_k = problem.top_k if (problem.top_k or UNBOUNDED) < problem.key.shape[2] else 0
         seed = 0 if problem.seed is None else int(problem.seed)
         return struct.pack(
-            "7q3d", self.chosen, THREADS, *sides, problem.query_offset, top_k, seed,
-            problem.score_scale, problem.softcap or 0, problem.dropout_p,
+            "8q4d", self.chosen, THREADS, *sides, problem.query_offset, top_k,
+            problem.index_block_size or 0, seed,
+            problem.score_scale, problem.softcap or 0, problem.dropout_p, self.screen_margin,
         )  # fmt: skip
 
 

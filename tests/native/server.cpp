@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <stdexcept>
 #include <vector>
 
 #include "dispatch.h"
@@ -32,8 +33,11 @@ void serve_call(int entry) {
   Results results;
   Gradients gradients;
   Index instruction_set, threads;
+  double screen_margin;
   receive(instruction_set, threads, problem.left, problem.right, problem.query_offset,
-          problem.top_k, problem.seed, problem.scale, problem.softcap, problem.dropout_p);
+          problem.top_k, problem.index_block_size, problem.seed, problem.scale, problem.softcap,
+          problem.dropout_p, screen_margin);
+  scale_screen_margin(static_cast<float>(screen_margin));
   problem.threads = static_cast<int>(threads);
   set_instruction_set(instruction_sets().at(instruction_set));
 
@@ -42,9 +46,9 @@ void serve_call(int entry) {
        {&problem.query,        &problem.key,        &problem.value,         &problem.mask,
         &problem.bias,         &problem.sinks,      &problem.alibi_slopes,  &problem.tile_offsets,
         &problem.tile_columns, &problem.tile_kinds, &problem.tile_patterns, &problem.query_starts,
-        &problem.key_starts,   &results.output,     &results.statistics,    &gradients.output,
-        &gradients.lse,        &gradients.query,    &gradients.key,         &gradients.value,
-        &gradients.bias}) {
+        &problem.key_starts,   &problem.indices,    &results.output,        &results.statistics,
+        &gradients.output,     &gradients.lse,      &gradients.query,       &gradients.key,
+        &gradients.value,      &gradients.bias}) {
     Index dtype, is_result, bytes;
     receive(dtype, is_result, bytes, view->size, view->stride);
     view->dtype = static_cast<Dtype>(dtype);
@@ -53,9 +57,15 @@ void serve_call(int entry) {
     receive_bytes(view->data = allocations.back().data.get(), bytes);
   }
 
-  if (entry == 'f') forward(problem, results);
-  if (entry == 'w') weights(problem, results);
-  if (entry == 'b') backward(problem, results, gradients);
+  try {
+    if (entry == 'f') forward(problem, results);
+    if (entry == 't') top_k_indices(problem, results);
+    if (entry == 'w') weights(problem, results);
+    if (entry == 'b') backward(problem, results, gradients);
+    std::puts("");
+  } catch (const std::invalid_argument& refusal) {
+    std::puts(refusal.what());
+  }
   for (const Allocation& allocation : allocations) {
     if (allocation.is_result) std::fwrite(allocation.data.get(), 1, allocation.bytes, stdout);
   }
@@ -68,6 +78,11 @@ void serve_call(int entry) {
 int main() {
   fasterattn::poison_scratch(true);
   for (const std::string& name : fasterattn::instruction_sets()) std::printf("%s ", name.c_str());
+  std::putchar('\n');
+  for (const std::string& name : fasterattn::instruction_sets()) {
+    fasterattn::set_instruction_set(name);
+    if (fasterattn::has_screen()) std::printf("%s ", name.c_str());
+  }
   std::putchar('\n');
   for (int entry; std::fflush(stdout), (entry = std::getchar()) != EOF;) {
     fasterattn::serve_call(entry);
