@@ -75,9 +75,12 @@ const std::vector<InstructionSet>& available() {
 std::atomic<std::size_t> chosen{0};
 std::atomic<float> screen_margin{1};
 
-// The screen's bound allows for float32's rounding, and its inputs are float32.
-MakeScreen screen_for(Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? nullptr : available()[chosen].screen;
+// The screen ranks plain dot products, and its bound allows for float32's rounding.
+MakeScreen screen_for(const Problem& problem) {
+  const bool suits = problem.top_k && !problem.index_block_size && !problem.bias &&
+                     !problem.alibi_slopes && problem.softcap == 0 &&
+                     problem.query.dtype != Dtype::kFloat64;
+  return suits ? available()[chosen].screen : nullptr;
 }
 
 const Kernels& kernels_for(Dtype dtype, bool few_rows) {
@@ -93,6 +96,7 @@ void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
   Scratch scratch;
   if (!problem.index_block_size) problem.bias = compact_bias(problem, scratch);
+  problem.may_screen = screen_for(problem) != nullptr;
   problem.screen_margin = screen_margin;
   // One build runs a whole packed batch, and must not be chosen by what else is in it.
   const bool few_rows = !problem.query_starts && has_few_rows(problem, sequence_at(problem, 0));
@@ -125,13 +129,13 @@ void scale_screen_margin(float factor) { screen_margin = factor; }
 
 void forward(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
-  run(&Kernels::forward, problem, results, screen_for(problem.query.dtype));
+  run(&Kernels::forward, problem, results, screen_for(problem));
 }
 
 void top_k_indices(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
   problem.top_k = std::min(results.output.size[3], std::max<Index>(problem.keys(), 1));
-  run(&Kernels::top_k_indices, problem, results, screen_for(problem.query.dtype));
+  run(&Kernels::top_k_indices, problem, results, screen_for(problem));
 }
 
 void weights(Problem problem, const Results& results) {

@@ -61,6 +61,7 @@ struct Problem {
   double dropout_p = 0;
   std::uint64_t seed = 0;
   int threads = 1;
+  bool may_screen = false;  // whether the processor and the options let top-k use a screen
   float screen_margin = 1;  // for tests: the share of its proven margin that the screen allows
 
   Index heads() const { return query.size[1]; }

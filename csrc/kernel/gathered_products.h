@@ -31,35 +31,33 @@ void gathered_dots(const Real* row, const std::uint32_t* keys, Index count, cons
   }
 }
 
-// The same, with the very bits that `dot_with_keys` gives from transposed keys in one chain. `row`
-// is an operand of that product.
+// The same, with the very bits that `dot_with_keys` gives in interleaved chains. `row` is an
+// operand of that product. Prefetching only slows this down.
 template <class T>
 void gathered_dots_as_in_tiles(const Real* row, const std::uint32_t* keys, Index count,
                                const KeyRows rows, Real scale, Real* result) {
-  // Each vector of keys is one chain of multiply-adds, so several take turns.
-  constexpr Index kBatch = 4 * kLanes, kSquare = kLanes * kPack;
-  for (Index first = 0; first < count; first += kBatch) {
-    const Index batch = round_up(smaller(kBatch, count - first), kLanes);
-    const T* each[kBatch];
-    for (Index n = 0; n < batch; ++n) each[n] = rows.row<T>(keys[first + n]);
-    for (Index n = 0; n < batch; ++n) fetch_row<T>(rows, keys[first + n]);
-    Vec sums[kBatch / kLanes] = {};
+  constexpr Index kSquare = kLanes * kPack;
+  for (Index first = 0; first < count; first += kLanes) {
+    const T* each[kLanes];
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kLanes; ++n) each[n] = rows.row<T>(keys[first + n]);
+    Vec chains[kNearLanes] = {};  // a key's chains are in neighbouring lanes, until transposed
     const auto add_square = [&](Index at, Index width) {
-      for (Index group = 0; group < batch; group += kLanes) {
-        Vec square[kLanes];
-        load_transposed(square, [&](int n) { return each[group + n] + at; }, width);
-        Vec sum = sums[group / kLanes];
-        FASTERATTN_UNROLL
-        for (int n = 0; n < kLanes; ++n) {
-          if (n * kPack < width) sum = product_step(splat(row[at / kPack + n]), square[n], sum);
-        }
-        sums[group / kLanes] = sum;
+      Vec square[kLanes];
+      load_transposed<kNearLanes>(square, [&](int n) { return each[n] + at; }, width);
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        const int j = n % kNearLanes;
+        chains[j] = product_step(load_repeated(row + at / kPack + n - j), square[n], chains[j]);
       }
     };
     Index at = 0;
     for (; at + kSquare <= rows.width; at += kSquare) add_square(at, kSquare);
     if (at < rows.width) add_square(at, rows.width - at);
-    for (Index n = 0; n < batch; n += kLanes) store(result + first + n, sums[n / kLanes] * scale);
+    transpose<kNearLanes>(chains);
+    FASTERATTN_UNROLL
+    for (int n = 1; n < kNearLanes; ++n) chains[0] += chains[n];
+    store(result + first, chains[0] * scale);
   }
 }
 

@@ -19,6 +19,22 @@ inline Index longest_chain_for(const Sequence& sequence, Index width, Dtype dtyp
   return few_and_wide && bytes_of(dtype) == sizeof(Real) ? 32 : 256;
 }
 
+// The screen leaves about 1.5 k candidates, and costs a third of what scoring whole tiles does.
+// Few keys do not repay its work for each row.
+inline bool repays_screen(const Problem& problem, Index keys) {
+  constexpr Index kLeastKeys = 384, kLeastKeysForEachKept = 7;
+  return keys >= larger(kLeastKeys, problem.top_k * kLeastKeysForEachKept);
+}
+
+// A candidate must get the very score that its tile would give. So where there may be candidates,
+// each dot product is kNearLanes chains that take the features in turn: gathered keys then need
+// half the shuffles, and a tile pays a few additions.
+inline bool has_interleaved_chains(const Problem& problem, const Sequence& sequence) {
+  const Index width = problem.features();
+  return problem.may_screen && repays_screen(problem, sequence.keys) && width >= kNearLanes * 2 &&
+         width <= kNearLanes * longest_chain_for(sequence, width, problem.key.dtype);
+}
+
 // Whether a product can read such rows where they are, with no conversion or padding.
 inline bool is_whole_vectors(Dtype dtype, Index width) {
   return !kPaired && bytes_of(dtype) == sizeof(Real) && width == padded(width);
@@ -99,9 +115,28 @@ inline Matrix from_key(Real* transposed, Index width, Index key) {
   return {transposed + key / kPanel * (padded(width) / kPack * kPanel) + key % kPanel, kPanel};
 }
 
-// Lane n of square[d] is the d-th Real of `row(n)`, of which `width` elements are read.
-template <class Row>
+// Loading by halves does the first round of the transposition.
+template <int kWhole, class Row>
+FASTERATTN_INLINE void load_whole_transposed(Vec (&square)[kLanes], const Row& row) {
+  using T = std::decay_t<decltype(*row(0))>;
+  constexpr int kHalf = kLanes / 2;
+  FASTERATTN_UNROLL
+  for (int n = 0; n < kLanes; ++n) {
+    const int at = n / kHalf * kHalf * kPack;
+    std::conditional_t<kPaired, Vec, Stored<T>> stored;
+    load_halves(stored, row(n % kHalf) + at, row(n % kHalf + kHalf) + at);
+    square[n] = decode<std::conditional_t<kPaired, Real, T>>(stored);
+  }
+  transpose<kHalf, kWhole>(square);
+}
+
+// Lane n of square[d] is the d-th Real of `row(n)`, of which `width` elements are read. For
+// kWhole, see `transpose`.
+template <int kWhole = 1, class Row>
 FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const Row& row, Index width) {
+  if constexpr (kLanes > kNearLanes) {
+    if (width == kLanes * kPack) return load_whole_transposed<kWhole>(square, row);
+  }
   FASTERATTN_UNROLL
   for (int n = 0; n < kLanes; ++n) {
     const auto* from = row(n);
@@ -111,7 +146,7 @@ FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const Row& row, In
       square[n] = load(from, width);
     }
   }
-  transpose(square);
+  transpose<kLanes, kWhole>(square);
 }
 
 // Columns up to the next whole vector repeat the last key.
@@ -144,8 +179,9 @@ class DottedTile {
   // For a sequence with few rows the keys are read where they are, and `used_next` is fetched
   // meanwhile.
   void load(const Problem& problem, const Sequence& sequence, const KeyRows& keys,
-            const KeyRows& used_next = {}) {
+            const KeyRows& used_next = {}, bool interleaved = false) {
     keys_ = keys;
+    interleaved_ = interleaved;
     used_next_ = used_next;
     in_place_ = has_few_rows(problem, sequence) && !kPaired;
     longest_chain_ = longest_chain_for(sequence, keys.width, keys.dtype);
@@ -155,6 +191,7 @@ class DottedTile {
   const KeyRows& keys() const { return keys_; }
   const KeyRows& used_next() const { return used_next_; }
   bool in_place() const { return in_place_; }
+  bool interleaved() const { return interleaved_; }
   Index longest_chain() const { return longest_chain_; }  // of multiply-adds, in one dot product
 
   // Made on first use: sparse gradients never ask for it.
@@ -172,7 +209,7 @@ class DottedTile {
   Real* transposed_;
   KeyRows keys_{}, used_next_{};
   Index longest_chain_ = 0;
-  bool in_place_ = false, ready_ = false;
+  bool in_place_ = false, interleaved_ = false, ready_ = false;
 };
 
 }  // namespace

@@ -90,32 +90,34 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
   }
   const Index width = tile.keys().width, depth = ceil_div(width, kPack);
   const RowGroups groups(bits);
-  const auto add_features = [&](auto update, Index start, Index count, Real factor) {
-    for (int panel = 0; panel < kTile; panel += kPanel) {
-      for (const RowGroups::Group& group : groups) {
-        const int first = larger(panel, group.first_key & -kLanes);
-        const int end = smaller(panel + kPanel, group.end_key);
-        if (first >= end) continue;
-        const Product product{as_is({rows[group.first] + start, rows.stride}),
-                              {from_key(tile.transposed(), width, first)[start], kPanel},
+  const bool interleaved = tile.interleaved();
+  const Index longest = tile.longest_chain(), step = interleaved ? kNearLanes : 1;
+  const Index chains = interleaved ? kNearLanes : depth <= longest ? 1 : ceil_div(depth, longest);
+  for (int panel = 0; panel < kTile; panel += kPanel) {
+    for (const RowGroups::Group& group : groups) {
+      const int first = larger(panel, group.first_key & -kLanes);
+      const int end = smaller(panel + kPanel, group.end_key);
+      if (first >= end) continue;
+      const int vectors = (end - first + kLanes - 1) / kLanes;
+      const Matrix keys = from_key(tile.transposed(), width, first);
+      for (Index chain = 0; chain < chains; ++chain) {
+        const Index start = interleaved ? chain : chain * longest;
+        const Index count =
+            interleaved ? ceil_div(depth - start, kNearLanes) : smaller(longest, depth - start);
+        const Real factor = chain + 1 == chains ? scale : 1;
+        const Product product{{rows[group.first] + start, rows.stride, step},
+                              {keys[start], step * kPanel},
                               {result[group.first] + first, result.stride},
                               count,
                               &factor,
                               prefetcher.take(count)};
-        multiply<update>(product, group.rows, (end - first + kLanes - 1) / kLanes);
+        if (chain == 0) {
+          multiply<Update::kScale>(product, group.rows, vectors);
+        } else {
+          multiply<Update::kAddAndScale>(product, group.rows, vectors);
+        }
       }
     }
-  };
-  constexpr std::integral_constant<Update, Update::kScale> kWrite;
-  const Index chain = tile.longest_chain();
-  if (depth <= chain) return add_features(kWrite, 0, depth, scale);
-  add_features(kWrite, 0, chain, 1);
-  for (Index start = chain; start < depth; start += chain) {
-    add_features(std::integral_constant<Update, Update::kAdd>{}, start,
-                 smaller(chain, depth - start), 1);
-  }
-  for (int r = 0; r < bits.count; ++r) {
-    for (int at = 0; at < kTile; at += kLanes) store(result[r] + at, load(result[r] + at) * scale);
   }
 }
 

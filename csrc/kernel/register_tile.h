@@ -24,9 +24,10 @@ inline Scalars as_is(Matrix matrix) { return {matrix.data, matrix.stride, 1}; }
 inline Scalars flipped(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }
 
 enum class Update {
-  kScale,    // result = factors[0] * product
-  kAdd,      // result += product
-  kRescale,  // result = factors[row] * result + product
+  kScale,        // result = factors[0] * product
+  kAdd,          // result += product
+  kAddAndScale,  // result = factors[0] * (result + product)
+  kRescale,      // result = factors[row] * result + product
 };
 
 struct Product {
@@ -69,13 +70,15 @@ void multiply_in_registers(const Product& product) {
   }
   FASTERATTN_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Vec factor =
-        kUpdate == Update::kAdd ? Vec{} : splat(product.factors[kUpdate == Update::kScale ? 0 : r]);
+    const Vec factor = kUpdate == Update::kAdd
+                           ? Vec{}
+                           : splat(product.factors[kUpdate == Update::kRescale ? r : 0]);
     FASTERATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       Real* to = result[r] + v * kLanes;
       if constexpr (kUpdate == Update::kScale) store(to, sums[r][v] * factor);
       if constexpr (kUpdate == Update::kAdd) store(to, load(to) + sums[r][v]);
+      if constexpr (kUpdate == Update::kAddAndScale) store(to, (load(to) + sums[r][v]) * factor);
       if constexpr (kUpdate == Update::kRescale)
         store(to, multiply_add(load(to), factor, sums[r][v]));
     }

@@ -77,7 +77,8 @@ class Scorer {
 
   // Makes the keys of `column` the ones to score against. The caller will read `values` next.
   void enter(const Strip& strip, Index column, const KeyRows& values = {}) {
-    keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column), values);
+    keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column), values,
+               has_interleaved_chains(problem_, strip.sequence));
   }
 
   // If so, the next column's keys and values need no prefetching.

@@ -10,10 +10,8 @@
 namespace fasterattn {
 namespace {
 
-// There are about 1.5 k candidates, and screening costs a third of what scoring whole tiles does.
-constexpr Index kLeastKeysForEachKept = 7;
-// Fewer keys do not repay the work for each row, nor fewer rows that of rounding the keys.
-constexpr Index kLeastKeys = 256, kLeastRows = 32;
+// Fewer do not repay rounding the keys.
+constexpr Index kLeastRows = 32;
 
 class ByteScreen final : public Screen {
  public:
@@ -27,13 +25,10 @@ class ByteScreen final : public Screen {
   bool start(const Block& block) override {
     const Strip& strip = block.strips[0];
     if (strip.sequence.queries * problem_.group() < kLeastRows) return false;
-    // Candidates are scored in one chain, and must get the bits that their tile would give.
-    const Index width = problem_.features();
-    if (width > longest_chain_for(strip.sequence, width, problem_.key.dtype)) return false;
+    if (!has_interleaved_chains(problem_, strip.sequence)) return false;
     if (strips_to_skip_ > 0) return --strips_to_skip_, false;
     ceilings_.find_tiles(visibility_, block);
-    const Index keys = ceilings_.tiles() * kTile;
-    if (keys < larger(kLeastKeys, problem_.top_k * kLeastKeysForEachKept)) return false;
+    if (!repays_screen(problem_, ceilings_.tiles() * kTile)) return false;
     row_ = -1;
     last_row_ = strip.rows() - 1;
     return ceilings_.round(strip) || give_up();
@@ -105,8 +100,9 @@ class ByteScreen final : public Screen {
         below[n] = Shorts{} + static_cast<std::int16_t>(smaller(low + (n + 1) * width - 1, 32767));
       }
       for (Index slot = 0; slot < slots_; ++slot) {
+        const Shorts maxima = maxima_[slot];
         FASTERATTN_UNROLL
-        for (int n = 0; n < 3; ++n) counts[n] -= maxima_[slot] > below[n];
+        for (int n = 0; n < 3; ++n) counts[n] = maxima > below[n] ? counts[n] + 1 : counts[n];
       }
       FASTERATTN_UNROLL
       for (int n = 0; n < 3; ++n) low += width * (reduce_shorts<Sum>(counts[n]) >= problem_.top_k);
@@ -161,13 +157,10 @@ class ByteScreen final : public Screen {
 
 std::unique_ptr<Screen> make_screen(const Problem& problem, const Visibility& visibility) {
   constexpr Index kMostKept = 1 << 14;  // so that a lane's count fits 16 bits
-  const bool ranks_dot_products = !problem.bias && !problem.alibi_slopes && problem.softcap == 0;
   const bool may_pay =
-      problem.keys() >= larger(kLeastKeys, problem.top_k * kLeastKeysForEachKept) &&
-      problem.queries() * problem.group() >= kLeastRows;
-  const bool fits =
-      problem.features() > 0 && problem.top_k <= kMostKept && is_moderate(std::abs(problem.scale));
-  if (!(ranks_dot_products && may_pay && fits)) return nullptr;
+      repays_screen(problem, problem.keys()) && problem.queries() * problem.group() >= kLeastRows;
+  const bool fits = problem.top_k <= kMostKept && is_moderate(std::abs(problem.scale));
+  if (!(may_pay && fits && problem.screen_margin < kInfinity)) return nullptr;
   return std::make_unique<ByteScreen>(problem, visibility);
 }
 

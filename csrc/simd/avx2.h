@@ -49,6 +49,11 @@ FASTERATTN_INLINE void store_chosen(std::uint32_t* to, Words values, LaneBits bi
   store_chosen(reinterpret_cast<Real*>(to), bit_cast<Vec>(values), bits);
 }
 
+FASTERATTN_INLINE Vec load_repeated(const Real* from) {
+  const __m128 once = _mm_loadu_ps(from);
+  return _mm256_set_m128(once, once);
+}
+
 FASTERATTN_INLINE Words widen(Halves halves) {
   return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
 }
@@ -62,6 +67,11 @@ FASTERATTN_INLINE Halves to_float16(Vec values) {
 }
 
 #endif
+
+FASTERATTN_INLINE void load_halves(Vec& to, const void* first, const void* second) {
+  to = bit_cast<Vec>(
+      _mm256_loadu2_m128(static_cast<const float*>(second), static_cast<const float*>(first)));
+}
 
 FASTERATTN_INLINE std::uint64_t nonzero_bytes(const char* bytes) {
   const auto zeros_in = [](const char* half) -> std::uint64_t {

@@ -55,6 +55,15 @@ FASTERATTN_INLINE void load_first(Halves& to, const void* from, int bytes) {
   to = bit_cast<Halves>(_mm256_maskz_loadu_epi8(_bzhi_u32(~0u, bytes), from));
 }
 
+FASTERATTN_INLINE Vec load_repeated(const Real* from) {
+  return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(from));
+}
+
+FASTERATTN_INLINE void load_halves(Halves& to, const void* first, const void* second) {
+  to = bit_cast<Halves>(
+      _mm256_loadu2_m128i(static_cast<const __m128i*>(second), static_cast<const __m128i*>(first)));
+}
+
 FASTERATTN_INLINE void store_first(void* to, Vec from, int bytes) {
   _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, bytes), bit_cast<__m512i>(from));
 }
@@ -76,6 +85,12 @@ FASTERATTN_INLINE Halves to_float16(Vec values) {
 }
 
 #endif
+
+FASTERATTN_INLINE void load_halves(Vec& to, const void* first, const void* second) {
+  const __m512 low = _mm512_castps256_ps512(_mm256_loadu_ps(static_cast<const float*>(first)));
+  to =
+      bit_cast<Vec>(_mm512_insertf32x8(low, _mm256_loadu_ps(static_cast<const float*>(second)), 1));
+}
 
 FASTERATTN_INLINE std::uint64_t nonzero_bytes(const char* bytes) {
   const __m512i loaded = _mm512_loadu_si512(bytes);

@@ -89,6 +89,19 @@ FASTERATTN_INLINE void load_first(V& to, const void* from, int bytes) {
   std::memcpy(&to, from, bytes);
 }
 
+// kNearLanes numbers, over and over.
+template <class T>
+FASTERATTN_INLINE Vec load_repeated(const T* from) {
+  return from_lanes<Vec>([=](int lane) { return from[lane % kNearLanes]; });
+}
+
+// Each half of the vector from its own address.
+template <class V>
+FASTERATTN_INLINE void load_halves(V& to, const void* first, const void* second) {
+  std::memcpy(&to, first, sizeof(to) / 2);
+  std::memcpy(reinterpret_cast<char*>(&to) + sizeof(to) / 2, second, sizeof(to) / 2);
+}
+
 template <class V>
 FASTERATTN_INLINE void store_first(void* to, V from, int bytes) {
   std::memcpy(to, &from, bytes);

@@ -44,6 +44,7 @@ constexpr bool kPaired = false;
 #endif
 
 constexpr int kLanes = kVectorBytes / sizeof(Real);
+constexpr int kNearLanes = 16 / sizeof(Real);  // shuffles within so many are the cheapest
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 constexpr Real kLowest = std::numeric_limits<Real>::lowest();
 

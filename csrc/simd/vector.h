@@ -23,33 +23,56 @@ FASTERATTN_INLINE Vec magnitude(Vec x) {
   return bit_cast<Vec>(bit_cast<Integers>(x) & std::numeric_limits<Integer>::max());
 }
 
-template <int kRun, int kSide, int... kLane>
-FASTERATTN_INLINE Vec alternate_runs(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+// Lane n of the result is lane `kSource(n)` of `a`, or counting on, of `b`.
+template <int (*kSource)(int), int... kLane>
+FASTERATTN_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(
-      a, b, ((kLane & kRun ? kLanes + kLane - kRun : kLane) + kSide * kRun)...);
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
 #else
-  return __builtin_shuffle(
-      a, b, Integers{((kLane & kRun ? kLanes + kLane - kRun : kLane) + kSide * kRun)...});
+  constexpr Integers kSources{kSource(kLane)...};
+  return __builtin_shuffle(a, b, kSources);
 #endif
+}
+
+template <int kRun, int kSide>
+constexpr int lane_of_alternate_run(int lane) {
+  return (lane & kRun ? kLanes + lane - kRun : lane) + kSide * kRun;
 }
 
 // Cuts both vectors into runs of kRun lanes, and interleaves their even (kSide 0) or odd runs.
 template <int kRun, int kSide>
 FASTERATTN_INLINE Vec alternate_runs(Vec a, Vec b) {
-  return alternate_runs<kRun, kSide>(a, b, std::make_integer_sequence<int, kLanes>{});
+  return shuffle<lane_of_alternate_run<kRun, kSide>>(a, b,
+                                                     std::make_integer_sequence<int, kLanes>{});
 }
 
-template <int kRun = kLanes / 2>
-FASTERATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
-  FASTERATTN_UNROLL
-  for (int n = 0; n < kLanes; ++n) {
-    if (n & kRun) continue;
-    const Vec a = rows[n], b = rows[n + kRun];
-    rows[n] = alternate_runs<kRun, 0>(a, b);
-    rows[n + kRun] = alternate_runs<kRun, 1>(a, b);
+template <int kSide>
+constexpr int lane_of_zip(int lane) {
+  return lane % 2 * kLanes + lane - lane % kNearLanes +
+         (kSide * kNearLanes + lane % kNearLanes) / 2;
+}
+
+// Within each kNearLanes, interleaves the first (kSide 0) or second halves of both vectors.
+template <int kSide>
+FASTERATTN_INLINE Vec zip(Vec a, Vec b) {
+  return shuffle<lane_of_zip<kSide>>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// Transposes each square of kSide rows by as many lanes. Runs of kWhole lanes, which is 1 or
+// kNearLanes, stay together: row kWhole a + j gets the a-th run of each row kWhole b + j.
+template <int kSide, int kWhole = 1, int kRows>
+FASTERATTN_INLINE void transpose(Vec (&rows)[kRows]) {
+  if constexpr (kSide > kWhole) {
+    constexpr int kRun = kSide / 2;
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kRows; ++n) {
+      if (n & kRun) continue;
+      const Vec a = rows[n], b = rows[n + kRun];
+      rows[n] = kRun < kNearLanes ? zip<0>(a, b) : alternate_runs<kRun, 0>(a, b);
+      rows[n + kRun] = kRun < kNearLanes ? zip<1>(a, b) : alternate_runs<kRun, 1>(a, b);
+    }
+    transpose<kRun, kWhole>(rows);
   }
-  if constexpr (kRun > 1) transpose<kRun / 2>(rows);
 }
 
 struct Sum {

@@ -73,3 +73,28 @@ def _distilgpt2_activations() -> Tensor:
     model.h[3].attn.c_attn.register_forward_hook(lambda _, __, output: seen.append(output))
     model(_tokens(name, 1, 1024))
     return seen[0].view(1, 1024, 3, 12, 64).permute(2, 0, 3, 1, 4)
+
+
+def fill_from_smollm2(*operands: Tensor) -> None:
+    """The middle layer's queries [1, 9, 4096, 64], keys and values for the built-in story."""
+    for operand, activation in zip(operands, _smollm2_activations(), strict=True):
+        operand.copy_(activation)
+
+
+@functools.cache
+def _smollm2_activations() -> tuple[Tensor, ...]:
+    name, seen = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+    model = _load("AutoModel", name, "sdpa").float()
+    del model.layers[len(model.layers) // 2 + 1 :]
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, function: Any, _: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                seen[:] = args[:3]
+            return function(*args, **kwargs or {})
+
+    with torch.no_grad(), Recorder():
+        model(_tokens(name, 1, 4096), use_cache=False)
+    return tuple(seen)
