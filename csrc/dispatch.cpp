@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "kernel/entry_points.h"
+#include "plan/cache.h"
 #include "plan/compact_bias.h"
 #include "plan/strips.h"
 #include "runtime/fresh_results.h"
@@ -96,6 +97,7 @@ void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
   Scratch scratch;
   if (!problem.index_block_size) problem.bias = compact_bias(problem, scratch);
+  if (problem.key_ranges) locate_cached_keys(problem, scratch);
   problem.may_screen = screen_for(problem) != nullptr;
   problem.screen_margin = screen_margin;
   // One build runs a whole packed batch, and must not be chosen by what else is in it.

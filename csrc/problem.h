@@ -33,6 +33,8 @@ struct View {
   Dtype dtype = Dtype::kFloat32;
   Index size[4] = {1, 1, 1, 1};
   Index stride[4] = {};  // in bytes; 0 along an axis of size 1, which therefore broadcasts
+  // Of keys or values in pages: stands in for the first and third strides. See CachedKeys.
+  const Index* row_offsets = nullptr;
 
   explicit operator bool() const { return data != nullptr; }
 
@@ -43,18 +45,28 @@ struct View {
   }
 };
 
+// Where a sequence's keys are in a cache: `count` rows from the `start`-th of one page, or if the
+// key has `row_offsets`, from the `start`-th of those.
+struct CachedKeys {
+  Index page, start, count;
+};
+
 struct Problem {
-  View query;       // [B, H, L, E]
-  View key, value;  // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features
-  View mask, bias;  // broadcast to [B, H, L, S]
-  View sinks, alibi_slopes;
+  View query;         // [B, H, L, E]
+  View key, value;    // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features
+  View mask, bias;    // broadcast to [B, H, L, S]
+  View sinks;         // [H]
+  View alibi_slopes;  // [H, sequences or 1]
   View tile_offsets, tile_columns, tile_kinds, tile_patterns;  // a SparseMask
   View query_starts, key_starts;                               // packed sequences
   View indices;  // [B, H or a divisor of it, L, n]; absent if n is 0
+  // A KV cache, whose first axis is the page and whose third is the place in it.
+  View page_table, key_ranges;
+  const CachedKeys* cached_keys = nullptr;  // of each sequence, worked out from those two
 
   Index left = kUnbounded, right = kUnbounded;
   Index query_offset = 0;
-  Index top_k = 0;             // 0 is dense; otherwise at most S
+  Index top_k = 0;             // 0 is dense
   Index index_block_size = 0;  // 0 if there are no indices
   double scale = 1;
   double softcap = 0;  // 0 is none

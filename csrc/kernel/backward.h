@@ -42,18 +42,15 @@ class BackwardWorker {
     walk_tiles(
         problem_, visibility_, block, [&](Index column) { enter(block.strips[0], column); },
         [&](int s, const VisibleTile& tile, TileBits& bits) {
-          StripGradient& held = strips_[s];
-          if (!held.started) {
-            held.start(problem_, results_, gradients_, block.strips[s], outputs_);
-            if (s + 1 < block.count) {
-              for (const View* rows : {&problem_.query, &gradients_.output, &results_.output}) {
-                prefetcher_.request_rows(*rows, block.strips[s + 1]);
-              }
-            }
-          }
-          visit(block.strips[s], held, tile, bits);
+          visit(block.strips[s], started(block, s), tile, bits);
         },
-        [&](Index column) { leave(block.strips[0], column); });
+        [&](Index column) { leave(block.strips[0], column); },
+        [&](int s, const VisibleTile& tile) {
+          const Strip& strip = block.strips[s];
+          return !faint_.is_faint(strip, tile) ||
+                 !faint_.adds_nothing(strip, tile,
+                                      started(block, s).bounds(problem_, strip.rows()));
+        });
     for (int s = 0; s < block.count; ++s) {
       if (!strips_[s].started) continue;
       block.strips[s].for_each_row([&](int r, Index head, Index row) {
@@ -61,6 +58,17 @@ class BackwardWorker {
                 query_row<Real>(gradients_.query, block.strips[s], head, row));
       });
     }
+  }
+
+  StripGradient& started(const Block& block, int s) {
+    if (strips_[s].started) return strips_[s];
+    strips_[s].start(problem_, results_, gradients_, block.strips[s], outputs_);
+    if (s + 1 < block.count) {
+      for (const View* rows : {&problem_.query, &gradients_.output, &results_.output}) {
+        prefetcher_.request_rows(*rows, block.strips[s + 1]);
+      }
+    }
+    return strips_[s];
   }
 
   void drop_saved_strips(Block& block) const {
@@ -214,6 +222,7 @@ class BackwardWorker {
   Scratch scratch_;
   Prefetcher prefetcher_{problem_};
   Scorer scorer_{problem_, scratch_, prefetcher_};
+  FaintTiles faint_{problem_, scratch_};
   StackedTile keys_{scratch_, features_};
   DottedTile values_{scratch_, value_features_};
   const Matrix outputs_ = take_matrix(scratch_, rows_, value_features_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel/dropout.h"
+#include "kernel/faint_tiles.h"
 #include "kernel/scores.h"
 #include "kernel/softmax.h"
 #include "plan/schedule.h"
@@ -39,7 +40,7 @@ class DenseWorker {
         visibility_(visibility),
         schedule_(schedule),
         shape_(schedule.shape()),
-        softmaxes_(schedule.pieces() > 1
+        softmaxes_(schedule.splits_keys()
                        ? pieces
                        : RunningSoftmax::take(scratch_, shape_.strips, shape_.rows,
                                               problem.value_features())),
@@ -54,7 +55,7 @@ class DenseWorker {
   void operator()(Index task) {
     Block block;
     schedule_.describe(task, block);
-    const bool whole = schedule_.pieces() == 1;
+    const bool whole = !schedule_.splits_keys();
     const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task, shape_.rows); };
     for (int s = 0; s < block.count; ++s) {
       queries_[s].load(problem_.query, block.strips[s]);
@@ -62,19 +63,34 @@ class DenseWorker {
       softmax(s).reset(block.strips[s].rows(), problem_.value_features());
     }
     const Strip& first = block.strips[0];
-    walk_tiles(
-        problem_, visibility_, block,
-        [&](Index column) {
-          const KeyRows values = tile_rows(problem_.value, first, column);
-          scorer_.enter(first, column, values);
-          values_.load(values, block.count == 1 && first.rows() <= kProductRows);
-          prefetch_past(column, block, task);
-        },
-        [&](int s, const VisibleTile& tile, const TileBits& bits) {
-          scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
-          accumulate(softmax(s), dropouts_[s], tile.column * kTile, bits);
-        },
-        [](Index) {});
+    // Faint tiles come last, when the rows' maxima can show that they add nothing.
+    bool met_faint = false, is_second_walk = false;
+    RowBounds bounds[kMostStrips];
+    const auto is_wanted = [&](int s, const VisibleTile& tile) {
+      if (!faint_.is_faint(block.strips[s], tile)) return !is_second_walk;
+      met_faint = true;
+      return is_second_walk && !faint_.adds_nothing(block.strips[s], tile, bounds[s]);
+    };
+    while (true) {
+      walk_tiles(
+          problem_, visibility_, block,
+          [&](Index column) {
+            const KeyRows values = tile_rows(problem_.value, first, column);
+            scorer_.enter(first, column, values);
+            values_.load(values, block.count == 1 && first.rows() <= kProductRows);
+            prefetch_past(column, block, task);
+          },
+          [&](int s, const VisibleTile& tile, const TileBits& bits) {
+            scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
+            accumulate(softmax(s), dropouts_[s], tile.column * kTile, bits);
+          },
+          [](Index) {}, is_wanted);
+      if (!met_faint || std::exchange(is_second_walk, true)) break;
+      for (int s = 0; s < block.count; ++s) {
+        bounds[s] = RowBounds::of(queries_[s].plain(), softmax(s).row_max, block.strips[s].rows(),
+                                  problem_.features());
+      }
+    }
     for (int s = 0; s < block.count && whole; ++s) {
       write_output(problem_, results_, block.strips[s], softmax(s));
     }
@@ -129,6 +145,7 @@ class DenseWorker {
   Scratch scratch_;
   Prefetcher prefetcher_{problem_};
   const RunningSoftmax softmaxes_;
+  FaintTiles faint_{problem_, scratch_};
   Scorer scorer_;
   StackedTile values_;
   const Matrix weights_;
@@ -142,24 +159,26 @@ inline void dense_forward(const Problem& problem, const Results& results) {
   const Visibility visibility(problem);
   const ForwardSchedule schedule(problem, block_that_fits(problem.features() + width), true);
   const int threads = useful_threads(problem), rows = schedule.shape().rows;
-  const Index count = schedule.pieces();
   Scratch scratch;
-  const RunningSoftmax pieces =
-      count > 1 ? RunningSoftmax::take(scratch, schedule.tasks(), rows, width) : RunningSoftmax{};
+  const RunningSoftmax pieces = schedule.splits_keys()
+                                    ? RunningSoftmax::take(scratch, schedule.tasks(), rows, width)
+                                    : RunningSoftmax{};
   run_tasks(threads, schedule.tasks(),
             [&] { return DenseWorker(problem, results, visibility, schedule, pieces); });
-  if (count == 1) return;
+  if (!schedule.splits_keys()) return;
 
   const auto merge_pieces = [&](Index strip) {
+    const auto [first, count] =
+        schedule.pieces_of(strip / problem.key_heads(), strip % problem.key_heads());
     Block block;
-    schedule.describe(strip * count, block);
-    const RunningSoftmax merged = pieces.nth(strip * count, rows);
+    schedule.describe(first, block);
+    const RunningSoftmax merged = pieces.nth(first, rows);
     for (Index n = 1; n < count; ++n) {
-      merged.merge(pieces.nth(strip * count + n, rows), block.strips[0].rows(), width);
+      merged.merge(pieces.nth(first + n, rows), block.strips[0].rows(), width);
     }
     write_output(problem, results, block.strips[0], merged);
   };
-  run_tasks(threads, schedule.tasks() / count, [&] { return merge_pieces; });
+  run_tasks(threads, sequence_count(problem) * problem.key_heads(), [&] { return merge_pieces; });
 }
 
 }  // namespace

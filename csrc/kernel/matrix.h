@@ -36,16 +36,19 @@ inline void clear(Matrix matrix, int rows, Index width) {
   fill(matrix.data, width ? rows * matrix.stride : 0, 0);
 }
 
-// Consecutive keys or values, where the caller keeps them.
+// Consecutive keys or values, where the caller keeps them. Every read of those goes through here.
 struct KeyRows {
   const char* data;
   Index stride;  // in bytes
   Index count, width;
   Dtype dtype;
+  const Index* offsets = nullptr;  // of each row from `data`, in place of the stride, if in pages
+
+  Index offset_of(Index key) const { return offsets ? offsets[key] : key * stride; }
 
   template <class T>
   const T* row(Index key) const {
-    return reinterpret_cast<const T*>(data + key * stride);
+    return reinterpret_cast<const T*>(data + offset_of(key));
   }
 };
 
@@ -55,8 +58,14 @@ inline KeyRows as_key_rows(Matrix matrix, Index rows, Index width) {
 }
 
 inline KeyRows key_rows(const View& tensor, const Strip& strip, Index first, Index count) {
-  return {tensor.at(strip.sequence.batch, strip.key_head, strip.sequence.key_start + first),
-          tensor.stride[2], count, tensor.size[3], tensor.dtype};
+  const Index start = strip.sequence.key_start + first;
+  const Index* const offsets = tensor.row_offsets ? tensor.row_offsets + start : nullptr;
+  return {tensor.at(strip.sequence.key_batch, strip.key_head, offsets ? 0 : start),
+          tensor.stride[2],
+          count,
+          tensor.size[3],
+          tensor.dtype,
+          offsets};
 }
 
 inline KeyRows tile_rows(const View& tensor, const Strip& strip, Index column) {

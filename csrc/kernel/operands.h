@@ -93,18 +93,24 @@ class StackedTile {
 
   // A tile that will be read only `once` is not worth copying for the cache's sake.
   void load(const KeyRows& keys, bool once) {
-    if (is_whole_vectors(keys.dtype, keys.width) &&
-        (once || lies_like(copy_, keys.data, keys.stride))) {
-      rows_ = {const_cast<Real*>(keys.row<Real>(0)), keys.stride / Index{sizeof(Real)}};
-    } else {
-      load_keys(keys, copy_);
-      rows_ = pairs_.down_columns(copy_, static_cast<int>(keys.count));
-    }
+    keys_ = keys;
+    ready_ = is_whole_vectors(keys.dtype, keys.width) && !keys.offsets &&
+             (once || lies_like(copy_, keys.data, keys.stride));
+    if (ready_) rows_ = {const_cast<Real*>(keys.row<Real>(0)), keys.stride / Index{sizeof(Real)}};
   }
 
-  Matrix rows() const { return rows_; }
+  // A copy is made on first use, by when scoring has fetched the rows.
+  Matrix rows() {
+    if (!std::exchange(ready_, true)) {
+      load_keys(keys_, copy_);
+      rows_ = pairs_.down_columns(copy_, static_cast<int>(keys_.count));
+    }
+    return rows_;
+  }
 
  private:
+  KeyRows keys_{};
+  bool ready_ = false;
   Matrix copy_, rows_{};
   Pairs pairs_;
 };

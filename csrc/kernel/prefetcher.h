@@ -22,10 +22,10 @@ struct Lines {
 };
 
 // Into the first-level cache, for a loop that is bound by memory and will want the row very soon.
-// The key may lie past the last of `rows`.
+// The key may lie up to a tile past the last of `rows`.
 template <class T>
 FASTERATTN_INLINE void fetch_row(const KeyRows& rows, Index key) {
-  const auto first = reinterpret_cast<std::uintptr_t>(rows.data) + key * rows.stride;
+  const auto first = reinterpret_cast<std::uintptr_t>(rows.data) + rows.offset_of(key);
   for (Index at = 0; at < rows.width * Index{sizeof(T)}; at += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + at));
   }
@@ -60,11 +60,11 @@ class Prefetcher {
   }
 
   // A tile's rows of a tensor that is indexed like the keys, if the sequence has that column.
+  // Pages make runs too short for the products to fetch.
   void request_keys(const View& tensor, const Strip& strip, Index column) {
-    const Sequence& sequence = strip.sequence;
-    if (column >= sequence.columns()) return;
-    request(tensor.at(sequence.batch, strip.key_head, sequence.key_start + column * kTile),
-            tensor.stride[2], sequence.keys_in(column), tensor.size[3] * tensor.stride[3]);
+    if (column >= strip.sequence.columns() || tensor.row_offsets) return;
+    const KeyRows rows = tile_rows(tensor, strip, column);
+    request(rows.data, rows.stride, rows.count, rows.width * tensor.stride[3]);
   }
 
   // The strip's rows of a tensor that is indexed like the query.

@@ -62,7 +62,8 @@ inline void score_list(const Problem& problem, const Strip& strip, Index head, I
   if (problem.softcap != 0) cap(problem, scores, count, softcap_derivative);
   for (Index n = 0; n < count && problem.alibi_slopes; ++n) {
     const Index ahead = keys[n] - row - sequence.query_offset;
-    scores[n] -= *problem.alibi_slopes.at<Real>(head) * static_cast<Real>(larger(ahead, -ahead));
+    scores[n] -= *problem.alibi_slopes.at<Real>(head, sequence.index) *
+                 static_cast<Real>(larger(ahead, -ahead));
   }
   for (Index n = 0; n < count && problem.bias; ++n) {
     scores[n] += element_of(problem.bias, sequence.batch, head, row, keys[n]);
@@ -116,7 +117,7 @@ class Scorer {
  private:
   void subtract_distances(const Strip& strip, Index first_key, Matrix scores) const {
     strip.for_each_row([&](int r, Index head, Index row) {
-      const Real alibi_slope = *problem_.alibi_slopes.at<Real>(head);
+      const Real alibi_slope = *problem_.alibi_slopes.at<Real>(head, strip.sequence.index);
       const auto ahead = static_cast<Real>(first_key - row - strip.sequence.query_offset);
       FASTERATTN_UNROLL
       for (int at = 0; at < kTile; at += kLanes) {

@@ -1,7 +1,10 @@
 // What the backward pass holds for one strip while it walks the tiles.
 #pragma once
 
+#include <optional>
+
 #include "kernel/dropout.h"
+#include "kernel/faint_tiles.h"
 #include "kernel/listed_keys.h"
 #include "kernel/scores.h"
 
@@ -29,6 +32,7 @@ struct StripGradient {
   std::uint64_t unsaved;
   Dropout dropout;
   bool started;
+  std::optional<RowBounds> known_bounds;
 
   void allocate(const Problem& problem, Scratch& scratch, int rows) {
     queries = {scratch, rows, problem.features()};
@@ -69,6 +73,20 @@ struct StripGradient {
       lse_grad[r] = gradients.lse ? *query_row<Real>(gradients.lse, strip, head, row) : 0;
     });
     started = true;
+    known_bounds.reset();
+  }
+
+  const RowBounds& bounds(const Problem& problem, int rows) {
+    if (known_bounds) return *known_bounds;
+    RowBounds& found =
+        known_bounds.emplace(RowBounds::of(queries.plain(), row_max, rows, problem.features()));
+    found.output_grad =
+        largest_magnitude<Real>(as_key_rows(output_grads.plain(), rows, problem.value_features()));
+    for (int r = 0; r < rows; ++r) {
+      const Real others = std::abs(delta[r]) + std::abs(lse_grad[r]) + inverse_row_sum[r];
+      if (!FaintTiles::is_far_from_overflow(others)) found.output_grad = kInfinity;
+    }
+    return found;
   }
 };
 

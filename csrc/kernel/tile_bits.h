@@ -89,11 +89,17 @@ inline bool find_bits(const Problem& problem, const Visibility& visibility, cons
   return bits.any_of(0, bits.count) != 0;
 }
 
+struct EveryTile {
+  bool operator()(int, const VisibleTile&) const { return true; }
+};
+
 // Column by column, calls `enter(column)`, then `visit(s, tile, bits)` for each strip s of the
-// block that sees any of that column's keys, then `leave(column)`.
-template <class Enter, class Visit, class Leave>
+// block that sees any of that column's keys, then `leave(column)`. A tile counts only
+// if `is_wanted(s, tile)`.
+template <class Enter, class Visit, class Leave, class IsWanted = EveryTile>
 void walk_tiles(const Problem& problem, const Visibility& visibility, const Block& block,
-                const Enter& enter, const Visit& visit, const Leave& leave) {
+                const Enter& enter, const Visit& visit, const Leave& leave,
+                const IsWanted& is_wanted = {}) {
   VisibleTile next[kMostStrips];
   for (int s = 0; s < block.count; ++s)
     next[s] = visibility.next(block.strips[s], block.columns, 0);
@@ -105,7 +111,7 @@ void walk_tiles(const Problem& problem, const Visibility& visibility, const Bloc
     for (int s = 0; s < block.count; ++s) {
       if (next[s].column != column) continue;
       TileBits bits;
-      if (find_bits(problem, visibility, block.strips[s], next[s], bits)) {
+      if (is_wanted(s, next[s]) && find_bits(problem, visibility, block.strips[s], next[s], bits)) {
         if (!entered) enter(column);
         entered = true;
         visit(s, next[s], bits);

@@ -44,48 +44,65 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, bool 
     : problem_(problem),
       shape_(shrink_to_fit(problem, shrink_to_share(problem, limit))),
       strip_rows_(limit.rows),
-      common_cut_(cut(problem.queries())) {
+      may_split_keys_(may_split_keys && !problem.query_starts),
+      common_cut_(cut(problem.queries(), problem.keys())) {
   const Index sequences = sequence_count(problem);
-  if (problem.query_starts) {
-    first_tasks_ = scratch_.take<Index>(sequences);
-    for (Index n = 0; n < sequences; ++n) {
-      first_tasks_[n] = tasks_;
-      tasks_ += problem.key_heads() * cut(sequence_at(problem, n).queries).blocks;
-    }
+  const auto add_tasks = [&](const Cut& cut, Index times) {
+    tasks_ += times * problem.key_heads() * cut.blocks * cut.pieces;
+    splits_keys_ |= cut.pieces > 1;
+  };
+  if (!problem.query_starts && !problem.cached_keys) {
+    add_tasks(common_cut_, sequences);
     return;
   }
-  if (may_split_keys && common_cut_.strips.count() == 1) {
-    const Index columns = ceil_div(problem.keys(), kTile);
-    piece_columns_ = std::max(kLeastPieceColumns, ceil_div(columns, kMostPieces));
-    if (columns > piece_columns_) pieces_ = ceil_div(columns, piece_columns_);
+  first_tasks_ = scratch_.take<Index>(sequences);
+  for (Index n = 0; n < sequences; ++n) {
+    first_tasks_[n] = tasks_;
+    add_tasks(cut_of(n), 1);
   }
-  tasks_ = sequences * problem.key_heads() * common_cut_.blocks * pieces_;
 }
 
-ForwardSchedule::Cut ForwardSchedule::cut(Index queries) const {
+ForwardSchedule::Cut ForwardSchedule::cut(Index queries, Index keys) const {
   const Strips strips(problem_, queries, strip_rows_);
-  return {strips, ceil_div(strips.count(), shape_.strips)};
+  if (!may_split_keys_ || strips.count() != 1) {
+    return {strips, ceil_div(strips.count(), shape_.strips), 1, kUnbounded};
+  }
+  const Index columns = std::max<Index>(ceil_div(keys, kTile), 1);
+  const Index piece_columns = std::max(kLeastPieceColumns, ceil_div(columns, kMostPieces));
+  return {strips, 1, columns > piece_columns ? ceil_div(columns, piece_columns) : 1, piece_columns};
+}
+
+ForwardSchedule::Cut ForwardSchedule::cut_of(Index index) const {
+  if (!first_tasks_) return common_cut_;
+  const Sequence sequence = sequence_at(problem_, index);
+  return cut(sequence.queries, sequence.keys);
+}
+
+ForwardSchedule::Pieces ForwardSchedule::pieces_of(Index sequence, Index key_head) const {
+  const Index count = cut_of(sequence).pieces;
+  const Index first =
+      first_tasks_ ? first_tasks_[sequence] : sequence * problem_.key_heads() * count;
+  return {first + key_head * count, count};
 }
 
 void ForwardSchedule::describe(Index task, Block& block) const {
-  Index packed = 0;
+  Index earlier = 0;  // sequences, whose tasks are taken off the number
   if (first_tasks_) {
     const Index* end = first_tasks_ + sequence_count(problem_);
-    packed = std::upper_bound<const Index*>(first_tasks_, end, task) - first_tasks_ - 1;
-    task -= first_tasks_[packed];
+    earlier = std::upper_bound<const Index*>(first_tasks_, end, task) - first_tasks_ - 1;
+    task -= first_tasks_[earlier];
   }
-  const auto [strips, blocks] =
-      first_tasks_ ? cut(sequence_at(problem_, packed).queries) : common_cut_;
-  const Index first_column = pop_digit(task, pieces_) * piece_columns_;
+  const auto [strips, blocks, pieces, piece_columns] = cut_of(earlier);
+  const Index first_column = pop_digit(task, pieces) * piece_columns;
   // Last rows first: under a causal mask they are the most work, and the run ends on small tasks.
   const Index first_strip = (blocks - 1 - pop_digit(task, blocks)) * shape_.strips;
   const Index key_head = pop_digit(task, problem_.key_heads());
-  const Sequence sequence = sequence_at(problem_, packed + task);
+  const Sequence sequence = sequence_at(problem_, earlier + task);
 
   block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first_strip));
   for (int s = 0; s < block.count; ++s)
     block.strips[s] = strips.at(sequence, key_head, first_strip + s);
-  block.columns = {first_column, std::min(first_column + piece_columns_, sequence.columns()), 1};
+  block.columns = {first_column, std::min(first_column + piece_columns, sequence.columns()), 1};
   block.columns.first =
       std::max(block.columns.first, window_columns(problem_, block.strips[0]).first);
   block.columns.end =

@@ -15,30 +15,39 @@ struct BlockShape {
 // Each task is one block, and owns that block's rows of the output.
 class ForwardSchedule {
  public:
-  // If `may_split_keys`, a short sequence with many keys becomes `pieces()` consecutive tasks, each
+  // If `may_split_keys`, a short sequence with many keys becomes several consecutive tasks, each
   // with the same single strip and its own range of columns.
   ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys);
 
   Index tasks() const { return tasks_; }
-  Index pieces() const { return pieces_; }
   BlockShape shape() const { return shape_; }
   void describe(Index task, Block& block) const;
 
+  // If so, there is one strip for each sequence and key head, and `pieces_of` gives its tasks.
+  bool splits_keys() const { return splits_keys_; }
+  struct Pieces {
+    Index first_task, count;
+  };
+  Pieces pieces_of(Index sequence, Index key_head) const;
+
  private:
-  // How a sequence's queries are cut up for each key head.
+  // How a sequence is cut up for each key head.
   struct Cut {
     Strips strips;
-    Index blocks;
+    Index blocks, pieces, piece_columns;
   };
-  Cut cut(Index queries) const;
+  Cut cut(Index queries, Index keys) const;
+  Cut cut_of(Index sequence) const;
 
   const Problem& problem_;
   BlockShape shape_;
   int strip_rows_;
-  Cut common_cut_;  // of every sequence, unless they are packed
-  Index tasks_ = 0, pieces_ = 1, piece_columns_ = kUnbounded;
+  bool may_split_keys_;
+  Cut common_cut_;  // of every sequence, unless their lengths differ
+  Index tasks_ = 0;
+  bool splits_keys_ = false;
   Scratch scratch_;
-  Index* first_tasks_ = nullptr;  // of each sequence, for a packed batch
+  Index* first_tasks_ = nullptr;  // of each sequence, if their lengths differ
 };
 
 // A tile adds to the gradients of its queries and of its keys, so two threads must share neither.

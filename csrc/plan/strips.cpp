@@ -9,13 +9,25 @@ Index sequence_count(const Problem& problem) {
 }
 
 Sequence sequence_at(const Problem& problem, Index index) {
-  if (!problem.query_starts) {
-    return {index, 0, problem.queries(), 0, problem.keys(), problem.query_offset};
+  Sequence sequence{
+      index, index, 0, problem.queries(), index, 0, problem.keys(), problem.query_offset};
+  if (!problem.query_starts && !problem.cached_keys) return sequence;
+  if (problem.query_starts) {
+    const Index* query = problem.query_starts.at<Index>(index);
+    sequence.batch = 0;
+    sequence.query_start = query[0];
+    sequence.queries = query[1] - query[0];
   }
-  const Index* query = problem.query_starts.at<Index>(index);
-  const Index* key = problem.key_starts.at<Index>(index);
-  const Index queries = query[1] - query[0], keys = key[1] - key[0];
-  return {0, query[0], queries, key[0], keys, keys - queries};
+  const auto packed_keys = [&]() -> CachedKeys {
+    const Index* key = problem.key_starts.at<Index>(index);
+    return {0, key[0], key[1] - key[0]};
+  };
+  const CachedKeys keys = problem.cached_keys ? problem.cached_keys[index] : packed_keys();
+  sequence.key_batch = keys.page;
+  sequence.key_start = keys.start;
+  sequence.keys = keys.count;
+  sequence.query_offset = sequence.keys - sequence.queries;
+  return sequence;
 }
 
 bool has_few_rows(const Problem& problem, const Sequence& sequence) {

@@ -22,9 +22,9 @@ inline Index pop_digit(Index& number, Index base) {
 
 // One batch entry, or one sequence of a packed batch. Rows and columns count from its starts.
 struct Sequence {
-  Index batch;
-  Index query_start, queries;
-  Index key_start, keys;
+  Index index;
+  Index batch, query_start, queries;
+  Index key_batch, key_start, keys;
   Index query_offset;
 
   Index columns() const { return ceil_div(keys, kTile); }

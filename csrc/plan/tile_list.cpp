@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "runtime/parallel.h"
 
@@ -11,47 +12,85 @@ namespace {
 // Fewer elements than this are classified before a second thread would start.
 constexpr Index kLeastParallelElements = 1 << 17;
 
-// What a tile's elements have ruled out so far.
-enum Evidence : std::int32_t { kNotEmpty = 1, kNotFull = 2, kMixed = kNotEmpty | kNotFull };
+// What a tile's elements have shown so far.
+struct Evidence {
+  bool hides_all = true, changes_none = true;
+  float ceiling = -std::numeric_limits<float>::max();  // 0 once the tile cannot be faint
 
-// Elements are compared as integers, with the bits of the values that hide and that change nothing.
-// Any other value, such as -0, only makes its tile mixed.
-template <class Bits, Bits kHides, Bits kNeutral>
-std::int32_t examine(const char* elements, Index stride, Index count) {
-  Bits unlike_hiding = 0, unlike_neutral = 0;
+  bool is_settled() const { return !hides_all && !changes_none && ceiling == 0; }
+};
+
+// Elements are examined as unsigned integers. Those of negative numbers rise as the numbers fall,
+// up to kHides, which is -inf; NaN lies above that, or below every negative number.
+template <class Unsigned, int kFractionBits>
+struct Floating {
+  using Bits = Unsigned;
+  static constexpr int kExponentBits = 8 * sizeof(Bits) - 1 - kFractionBits;
+  static constexpr Bits kSign = Bits{1} << (kExponentBits + kFractionBits);
+  static constexpr Bits kHides = static_cast<Bits>(~std::uint64_t{0} << kFractionBits);
+
+  // `any` is the union of some elements' bits, and `least` and `most` are their extremes.
+  static void note(Bits any, Bits least, Bits most, Evidence& evidence) {
+    evidence.hides_all &= least == kHides && most == kHides;
+    evidence.changes_none &= (any | kSign) == kSign;  // a mask times finfo.min leaves -0
+    if (evidence.ceiling == 0) return;
+    // The power of two at or under the least magnitude, within what a float holds.
+    const int exponent = ((least & ~kSign) >> kFractionBits) - ((1 << (kExponentBits - 1)) - 1);
+    const auto float_bits = static_cast<std::uint32_t>(std::clamp(exponent, 0, 127) + 127) << 23;
+    float size;
+    std::memcpy(&size, &float_bits, sizeof(size));
+    const bool is_faint = least >= kSign && most <= kHides && -size <= kFaint;
+    evidence.ceiling = is_faint ? std::max(evidence.ceiling, -size) : 0;
+  }
+};
+
+struct Boolean {
+  using Bits = std::uint8_t;
+
+  static void note(Bits, Bits least, Bits most, Evidence& evidence) {
+    evidence = {evidence.hides_all && most == 0, evidence.changes_none && least != 0, 0};
+  }
+};
+
+template <class Element>
+void examine(const char* elements, Index stride, Index count, Evidence& evidence) {
+  using Bits = typename Element::Bits;
+  const auto bits_at = [&](Index j) {
+    Bits bits;
+    std::memcpy(&bits, elements + j * stride, sizeof(bits));
+    return bits;
+  };
+  const Bits first = bits_at(0);
   if (stride == sizeof(Bits) && count == kTile) {
-    constexpr std::uint64_t kEach = ~std::uint64_t{0} / static_cast<Bits>(~Bits{0});
-    std::uint64_t any = 0, all = ~std::uint64_t{0};
-    for (std::size_t at = 0; at < kTile * sizeof(Bits); at += sizeof(any)) {
+    const std::uint64_t repeated = first * (~std::uint64_t{0} / static_cast<Bits>(~Bits{0}));
+    std::uint64_t unlike = 0;
+    for (std::size_t at = 0; at < kTile * sizeof(Bits); at += sizeof(unlike)) {
       std::uint64_t word;
       std::memcpy(&word, elements + at, sizeof(word));
-      any |= word;
-      all &= word;
+      unlike |= word ^ repeated;
     }
-    unlike_hiding = any != all || any != kHides * kEach;
-    unlike_neutral = any != all || any != kNeutral * kEach;
-  } else {
-    for (Index j = 0; j < count; ++j) {
-      Bits bits;
-      std::memcpy(&bits, elements + j * stride, sizeof(bits));
-      unlike_hiding |= bits ^ kHides;
-      unlike_neutral |= bits ^ kNeutral;
-    }
+    if (!unlike) return Element::note(first, first, first, evidence);
   }
-  return (unlike_hiding ? kNotEmpty : 0) | (unlike_neutral ? kNotFull : 0);
+  Bits any = first, least = first, most = first;
+  for (Index j = 1; j < count; ++j) {
+    any |= bits_at(j);
+    least = std::min(least, bits_at(j));
+    most = std::max(most, bits_at(j));
+  }
+  Element::note(any, least, most, evidence);
 }
 
 // Adds the evidence of `rows` rows to that of each tile. Row by row, to read memory in order; a
-// tile that is known to be mixed is not read further.
-template <class Bits, Bits kHides, Bits kNeutral>
+// tile that is known to be plainly mixed is not read further.
+template <class Element>
 void examine_rows(const View& tensor, const char* first, Index rows, Index keys,
-                  std::int32_t* evidence) {
+                  Evidence* evidence) {
   for (Index i = 0; i < rows; ++i) {
     for (Index column = 0; column * kTile < keys; ++column) {
-      if (evidence[column] == kMixed) continue;
-      evidence[column] |= examine<Bits, kHides, kNeutral>(
-          first + i * tensor.stride[2] + column * kTile * tensor.stride[3], tensor.stride[3],
-          std::min<Index>(kTile, keys - column * kTile));
+      if (evidence[column].is_settled()) continue;
+      examine<Element>(first + i * tensor.stride[2] + column * kTile * tensor.stride[3],
+                       tensor.stride[3], std::min<Index>(kTile, keys - column * kTile),
+                       evidence[column]);
     }
   }
 }
@@ -59,15 +98,15 @@ void examine_rows(const View& tensor, const char* first, Index rows, Index keys,
 auto examiner_for(Dtype dtype) {
   switch (dtype) {
     case Dtype::kBFloat16:
-      return examine_rows<std::uint16_t, 0xff80, 0>;
+      return examine_rows<Floating<std::uint16_t, 7>>;
     case Dtype::kFloat16:
-      return examine_rows<std::uint16_t, 0xfc00, 0>;
+      return examine_rows<Floating<std::uint16_t, 10>>;
     case Dtype::kFloat32:
-      return examine_rows<std::uint32_t, 0xff800000, 0>;
+      return examine_rows<Floating<std::uint32_t, 23>>;
     case Dtype::kFloat64:
-      return examine_rows<std::uint64_t, 0xfff0000000000000, 0>;
+      return examine_rows<Floating<std::uint64_t, 52>>;
     default:
-      return examine_rows<std::uint8_t, 0, 1>;
+      return examine_rows<Boolean>;
   }
 }
 
@@ -97,17 +136,20 @@ TileList TileList::classify(const Problem& problem, const View& tensor, Scratch&
   auto* bounds = scratch.take<Index[2]>(lines);
   auto* columns = scratch.take<std::int32_t>(lines * width);
   auto* kinds = scratch.take<std::int32_t>(lines * width);
+  auto* ceilings = scratch.take<float>(lines * width);
+  auto* all_evidence = scratch.take<Evidence>(lines * width);
   const auto classify_line = [&, examiner = examiner_for(tensor.dtype)](Index line) {
     const Index first_row = line % tile_rows * kTile, matrix = line / tile_rows;
     const Index begin = line * width;
-    std::int32_t* evidence = kinds + begin;  // each entry is read before it is overwritten
-    std::fill_n(evidence, width, 0);
+    Evidence* const evidence = all_evidence + begin;
+    std::fill_n(evidence, width, Evidence{});
     examiner(tensor, tensor.at(matrix / heads, matrix % heads, first_row),
              std::min<Index>(kTile, rows - first_row), problem.keys(), evidence);
     Index end = begin;
     for (Index column = 0; column < width; ++column) {
-      if (!(evidence[column] & kNotEmpty)) continue;
-      kinds[end] = evidence[column] == kMixed ? kMixedTile : kFullTile;
+      if (evidence[column].hides_all) continue;
+      kinds[end] = evidence[column].changes_none ? kFullTile : kMixedTile;
+      ceilings[end] = evidence[column].ceiling;
       columns[end++] = static_cast<std::int32_t>(column);
     }
     bounds[line][0] = begin;
@@ -125,6 +167,7 @@ TileList TileList::classify(const Problem& problem, const View& tensor, Scratch&
   list.ends_.data += sizeof(Index);
   list.columns_ = columns;
   list.kinds_ = kinds;
+  list.ceilings_ = ceilings;
   return list;
 }
 
@@ -133,7 +176,8 @@ Tile TileList::seek(Index batch, Index head, Index tile_row, Index column) const
   const std::int32_t* end = columns_ + *ends_.at<Index>(batch, head, tile_row);
   const std::int32_t* found =
       std::lower_bound(columns_ + *begins_.at<Index>(batch, head, tile_row), end, column);
-  return found == end ? Tile{kUnbounded, kEmptyTile} : Tile{*found, kinds_[found - columns_]};
+  if (found == end) return {kUnbounded, kEmptyTile};
+  return {*found, kinds_[found - columns_], ceilings_ ? ceilings_[found - columns_] : 0};
 }
 
 }  // namespace fasterattn

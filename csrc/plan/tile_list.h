@@ -12,9 +12,13 @@ constexpr std::int32_t kFullTile = -1;   // hides nothing and adds nothing
 constexpr std::int32_t kEmptyTile = -2;  // hides everything, and so is never listed
 constexpr std::int32_t kMixedTile = -3;  // the tensor must be read
 
+// A mixed tile of a bias is faint if no element is above this.
+constexpr float kFaint = -8192;
+
 struct Tile {
   Index column;  // kUnbounded if there is none
   std::int32_t kind;
+  float ceiling = 0;  // of a faint tile's elements, which is negative; 0 for any other tile
 };
 
 class TileList {
@@ -34,6 +38,7 @@ class TileList {
   View begins_, ends_;  // Index [B, H, rows of tiles]: each row's range in the arrays below
   const std::int32_t* columns_ = nullptr;
   const std::int32_t* kinds_ = nullptr;
+  const float* ceilings_ = nullptr;  // a SparseMask has none
 };
 
 }  // namespace fasterattn

@@ -11,9 +11,9 @@ Tile seek(const TileList& list, const Strip& strip, Index column) {
   Tile first = list.seek(batch, strip.first_head, tile_row, column);
   for (int h = 1; h < strip.heads && list.differs_by_head(); ++h) {
     const Tile tile = list.seek(batch, strip.first_head + h, tile_row, column);
-    if (tile.column != first.column || tile.kind != first.kind) {
-      first = {std::min(first.column, tile.column), kMixedTile};
-    }
+    if (tile.column != first.column || tile.kind != first.kind) first.kind = kMixedTile;
+    if (tile.column < first.column) first = {tile.column, kMixedTile, tile.ceiling};
+    if (tile.column == first.column) first.ceiling = std::max(first.ceiling, tile.ceiling);
   }
   return first;
 }
@@ -32,10 +32,10 @@ VisibleTile Visibility::next(const Strip& strip, const Columns& columns, Index c
   column = std::max({column, columns.first, window.first});
   while (true) {
     if (columns.step > 1) column = columns.first + round_up(column - columns.first, columns.step);
-    if (column >= end) return {kUnbounded, false, false};
+    if (column >= end) return {kUnbounded, false, false, 0};
     const Tile mask = seek(mask_, strip, column), bias = seek(bias_, strip, column);
     if (mask.column == column && bias.column == column) {
-      return {column, mask.kind != kFullTile, bias.kind != kFullTile};
+      return {column, mask.kind != kFullTile, bias.kind != kFullTile, bias.ceiling};
     }
     column = std::max(mask.column, bias.column);
   }

@@ -7,9 +7,10 @@
 namespace fasterattn {
 
 struct VisibleTile {
-  Index column;  // kUnbounded if there is none
-  bool masked;   // whether the mask may hide some of it
-  bool biased;   // whether the bias may change some of it
+  Index column;        // kUnbounded if there is none
+  bool masked;         // whether the mask may hide some of it
+  bool biased;         // whether the bias may change some of it
+  float bias_ceiling;  // negative if the tile is faint; see Tile
 };
 
 class Visibility {

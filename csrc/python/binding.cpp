@@ -21,7 +21,8 @@ namespace {
   X(left) X(right) X(query_offset) X(top_k) X(scale) X(softcap) X(dropout_p)   \
   X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)               \
   X(query_starts) X(key_starts) X(max_queries) X(max_keys)                     \
-  X(tile_spans) X(tile_entries) X(indices) X(index_block_size) X(saved_keys)
+  X(tile_spans) X(tile_entries) X(indices) X(index_block_size) X(saved_keys) \
+  X(page_table) X(key_ranges)
 // clang-format on
 
 enum class Field {
@@ -58,11 +59,13 @@ Problem problem_of(const py::tuple& fields, int threads) {
   problem.key_starts = view_of(field(Field::key_starts));
   problem.indices = view_of(field(Field::indices));
   problem.index_block_size = number(Field::index_block_size, Index{0});
+  problem.page_table = view_of(field(Field::page_table));
+  problem.key_ranges = view_of(field(Field::key_ranges));
   problem.left = number(Field::left, kUnbounded);
   problem.right = number(Field::right, kUnbounded);
   problem.query_offset = number(Field::query_offset, Index{0});
   const Index top_k = number(Field::top_k, kUnbounded);
-  problem.top_k = top_k < problem.keys() ? top_k : 0;
+  problem.top_k = top_k < problem.keys() * problem.page_table.size[1] ? top_k : 0;
   problem.scale = number(Field::scale, default_scale(problem));
   problem.softcap = number(Field::softcap, 0.0);
   if (const View seed = view_of(field(Field::seed))) {

@@ -1,7 +1,7 @@
 // Up to kTile keys or queries, rounded to 8-bit integers. Each is step * (integers + errors).
 #pragma once
 
-#include <tuple>
+#include <utility>
 
 #include "kernel/operands.h"
 #include "simd/bytes.h"
@@ -106,7 +106,7 @@ class RoundedKeys {
   // Forgets the tiles, unless the strip reads the same keys as the one before.
   void start(const Strip& strip) {
     const Sequence& sequence = strip.sequence;
-    const Owner owner{sequence.batch, sequence.key_start, sequence.keys, strip.key_head};
+    const Owner owner{sequence.index, strip.key_head};
     if (owner == owner_) return;
     owner_ = owner;
     for (Index column = 0; column < sequence.columns(); ++column) extents_[column] = {};
@@ -142,7 +142,7 @@ class RoundedKeys {
   const float* steps(Index column) const { return steps_ + column * kTile; }
 
  private:
-  using Owner = std::tuple<Index, Index, Index, Index>;
+  using Owner = std::pair<Index, Index>;  // a sequence and a key head
 
   // Any centre is sound, so the mean of a sample serves.
   void find_centre(const KeyRows& keys) {
@@ -164,7 +164,7 @@ class RoundedKeys {
   std::uint32_t* const bytes_;
   float* const steps_;
   Extent* const extents_;  // with a step of 0 until the tile is rounded
-  Owner owner_{-1, 0, 0, 0};
+  Owner owner_{-1, 0};
 };
 
 // A strip's queries, negated if the scale is negative. Rows up to a whole vector repeat the last.

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
     mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH]
     bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE]
-    # Both [H], contiguous, in the scores' dtype.
+    # Both [H], contiguous, in the scores' dtype. Slopes may also be [H, sequences], any strides.
     sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE]
     alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL]
     # int64 []; given exactly when dropout_p > 0.
@@ -88,6 +88,14 @@ class Problem(NamedTuple):
     # Room in the statistics for each row's kept keys. It is an argument so that a graph's shapes
     # stay those that it was compiled with.
     saved_keys: Annotated[int | None, Role.BOOKKEEPING] = None
+
+    # A KV cache, for the forward pass alone, with no mask, bias or indices. The key and the value
+    # are then [pages, Hkv, page size, ...]. A sequence is a batch entry, or one of `query_starts`
+    # (`key_starts` is None), and is aligned bottom-right. Its row of the table, int32
+    # [sequences, n], lists its pages in order; its row of the ranges, int32 [sequences, 2], gives
+    # the first and the end of its keys along those pages. The values have not been checked.
+    page_table: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
+    key_ranges: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
 
     @property
     def score_scale(self) -> float:

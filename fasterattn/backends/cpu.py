@@ -39,10 +39,11 @@ def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]
     output = empty_output(problem, wider)
     if problem.query_starts is not None:
         check_sequences(problem)
-        unused = slice(int(problem.query_starts[-1]), None)
-        output[:, :, unused] = 0
-        if statistics is not None:
-            _start_unused_rows(problem, statistics, unused)
+        unused = slice(int(problem.query_starts[-1]), output.shape[2])
+        if unused.start < unused.stop:
+            output[:, :, unused] = 0
+            if statistics is not None:
+                _start_unused_rows(problem, statistics, unused)
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
     if statistics is None:
         return output, None

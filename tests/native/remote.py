@@ -26,6 +26,7 @@ DTYPES = [
 ]
 TENSORS = ["query", "key", "value", "mask", "bias", "sinks", "alibi_slopes", "tile_offsets"]
 TENSORS += ["tile_columns", "tile_kinds", "tile_patterns", "query_starts", "key_starts", "indices"]
+TENSORS += ["page_table", "key_ranges"]
 UNBOUNDED = 2**61
 THREADS = 3  # odd, so that work divides unevenly
 MOST_BYTES = 2**26
@@ -90,7 +91,8 @@ class Server:
 
     def options(self, problem):
         sides = [UNBOUNDED if side is None else side for side in (problem.left, problem.right)]
-        top_k = problem.top_k if (problem.top_k or UNBOUNDED) < problem.key.shape[2] else 0
+        pages = 1 if problem.page_table is None else problem.page_table.shape[1]
+        top_k = problem.top_k if (problem.top_k or UNBOUNDED) < pages * problem.key.shape[2] else 0
         seed = 0 if problem.seed is None else int(problem.seed)
         return struct.pack(
             "8q4d", self.chosen, THREADS, *sides, problem.query_offset, top_k,

@@ -46,9 +46,9 @@ void serve_call(int entry) {
        {&problem.query,        &problem.key,        &problem.value,         &problem.mask,
         &problem.bias,         &problem.sinks,      &problem.alibi_slopes,  &problem.tile_offsets,
         &problem.tile_columns, &problem.tile_kinds, &problem.tile_patterns, &problem.query_starts,
-        &problem.key_starts,   &problem.indices,    &results.output,        &results.statistics,
-        &gradients.output,     &gradients.lse,      &gradients.query,       &gradients.key,
-        &gradients.value,      &gradients.bias}) {
+        &problem.key_starts,   &problem.indices,    &problem.page_table,    &problem.key_ranges,
+        &results.output,       &results.statistics, &gradients.output,      &gradients.lse,
+        &gradients.query,      &gradients.key,      &gradients.value,       &gradients.bias}) {
     Index dtype, is_result, bytes;
     receive(dtype, is_result, bytes, view->size, view->stride);
     view->dtype = static_cast<Dtype>(dtype);
