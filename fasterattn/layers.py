@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fasterattn._adapters.common import require
 from fasterattn._adapters.textbook import visible_keys
 from fasterattn._core import checks
+from fasterattn._core.fx import leaf
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.attention import attention
 
@@ -47,10 +48,7 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Q, K and V as `[B, H, length, d_k]`. K and V come from `memory` if it is given."""
-        self._check("x", x)
-        if memory is not None:
-            self._check("memory", memory)
-        source = x if memory is None else memory
+        source = _source(x, memory, self.d_model)
         return (
             self._heads(self.W_q(x)),
             self._heads(self.W_k(source)),
@@ -58,14 +56,8 @@ class SelfAttention(nn.Module):
         )
 
     def _heads(self, projected: Tensor) -> Tensor:
-        return projected.unflatten(2, (self.num_heads, self.d_k)).transpose(1, 2)
-
-    def _check(self, name: str, x: Tensor) -> None:
-        checks.check_tensor(name, x)
-        if x.dim() != 3 or x.shape[2] != self.d_model:
-            raise ValueError(
-                f"{name} has shape {list(x.shape)}, expected [batch, length, {self.d_model}]"
-            )
+        batch, length, _ = projected.shape  # the TorchScript exporter fixes these in `unflatten`
+        return projected.view(batch, length, self.num_heads, self.d_k).transpose(1, 2)
 
 
 class MultiHeadAttention(nn.Module):
@@ -98,13 +90,7 @@ class MultiHeadAttention(nn.Module):
     def forward(self, x: Tensor, mask: Mask = None, *, memory: Tensor | None = None) -> Tensor:
         """`memory`, `[B, S, d_model]`, supplies the keys and values in place of `x`."""
         query, key, value = self.attention(x, memory)
-        mask = visible_keys("mask", mask)
-        if isinstance(mask, Tensor) and mask.dim() == 3:
-            mask = mask[:, None]
-        output = attention(
-            query, key, value, mask=mask, causal=self.causal and memory is None,
-            top_k=self.top_k, backend=self.backend,
-        )  # fmt: skip
+        output = _attend(query, key, value, mask, memory, self.causal, self.top_k, self.backend)
         return self.linear(output.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
@@ -219,13 +205,13 @@ class DecoderLayer(_Layer):
         self, x: Tensor, encoder_output: Tensor, src_mask: Mask = None, tgt_mask: Mask = None
     ) -> Tensor:
         """`tgt_mask` hides positions of `x`, and `src_mask` those of `encoder_output`."""
-        checks.check_tensor("encoder_output", encoder_output)
         x = self.norm1(x + self.dropout(self.self_attn(x, visible_keys("tgt_mask", tgt_mask))))
         src_mask = _for_queries(visible_keys("src_mask", src_mask), x, encoder_output)
         x = self.norm2(x + self.dropout(self.cross_attn(x, src_mask, memory=encoder_output)))
         return self.norm3(x + self.dropout(self.feed_forward(x)))
 
 
+@leaf
 def positional_encoding(max_seq_len: int, d_model: int) -> Tensor:
     """`[max_seq_len, d_model]`: sines in the even columns, cosines in the odd, base 10000."""
     # In float64, as a float32 angle at position 10,000 is off by 1e-3.
@@ -236,8 +222,34 @@ def positional_encoding(max_seq_len: int, d_model: int) -> Tensor:
     return torch.empty(max_seq_len, d_model).copy_(encoding)
 
 
+@leaf
+def _source(x: Tensor, memory: Tensor | None, d_model: int) -> Tensor:
+    """Where keys and values come from."""
+    source = x if memory is None else memory
+    for name, tokens in (("x", x), ("memory", source)):
+        checks.check_tensor(name, tokens)
+        if tokens.dim() != 3 or tokens.shape[2] != d_model:
+            raise ValueError(
+                f"{name} has shape {list(tokens.shape)}, expected [batch, length, {d_model}]"
+            )
+    return source
+
+
+@leaf
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, memory: Tensor | None, causal: bool, top_k: int | None, backend: str | None
+) -> Tensor:
+    mask = visible_keys("mask", mask)
+    if isinstance(mask, Tensor) and mask.dim() == 3:
+        mask = mask[:, None]
+    causal = causal and memory is None
+    return attention(query, key, value, mask=mask, causal=causal, top_k=top_k, backend=backend)
+
+
+@leaf
 def _for_queries(src_mask: Mask, x: Tensor, encoder_output: Tensor) -> Mask:
     """Callers pass the encoder's own `[B, S, S]` mask, which serves if it is key padding."""
+    checks.check_tensor("encoder_output", encoder_output)
     if not isinstance(src_mask, Tensor) or src_mask.dim() < 2 or encoder_output.dim() != 3:
         return src_mask
     rows, keys = src_mask.shape[-2], encoder_output.shape[1]

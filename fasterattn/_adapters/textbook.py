@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from fasterattn._adapters.common import attend, check_ungrouped, is_readable, unexpanded
+from fasterattn._adapters.common import attend, check_ungrouped, is_readable
 from fasterattn._core import checks
+from fasterattn._core.fx import leaf
 from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._core.strides import unexpanded
 from fasterattn._functional.attention import attention
 
 _FOR_GROUPED_HEADS = "use fasterattn.attention for grouped heads"
@@ -21,6 +23,7 @@ def self_attention(
     return masked_self_attention(query, key, value, need_weights=need_weights)
 
 
+@leaf
 def masked_self_attention(
     query: Tensor,
     key: Tensor,
@@ -38,6 +41,7 @@ def masked_self_attention(
     return attend(query, key, value, need_weights, mask=visible_keys("mask", mask))
 
 
+@leaf
 def sparse_attention(
     query: Tensor,
     key: Tensor,
@@ -57,6 +61,7 @@ def sparse_attention(
     return attention(query, key, value, mask=visible_keys("mask", mask), top_k=top_k)
 
 
+@leaf
 def visible_keys(name: str, mask: Tensor | SparseMask | None) -> Tensor | SparseMask | None:
     """A textbook mask, in which 0 hides and anything else attends, as `attention` takes it."""
     if mask is None or isinstance(mask, SparseMask):

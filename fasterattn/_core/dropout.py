@@ -4,6 +4,8 @@ All arithmetic is on unsigned 32-bit words. In a packed batch the batch index is
 keys are counted from the start of the packed tensors.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,9 +24,14 @@ def keep_scale(dropout_p: float) -> float:
     return 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
-def dropout_factors(seed: Tensor, dropout_p: float, weights: Tensor) -> Tensor:
-    """0 or 1 / (1 - p) for each of `weights` [B, H, L, S]."""
-    batch, head, row, key = (torch.arange(size, device=seed.device) for size in weights.shape)
+def dropout_factors(
+    seed: Tensor, dropout_p: float, weights: Tensor, origin: Sequence[int] = (0, 0, 0, 0)
+) -> Tensor:
+    """0 or 1 / (1 - p) for each of `weights` [B, H, L, S], the first of which is at `origin`."""
+    batch, head, row, key = (
+        torch.arange(start, start + size, device=seed.device)
+        for start, size in zip(origin, weights.shape, strict=True)
+    )
 
     def row_word(start: Tensor) -> Tensor:
         word = _mix(_mix(start) + batch[:, None, None, None])

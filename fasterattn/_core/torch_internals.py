@@ -5,6 +5,7 @@ Any release of torch may drop one. Calls then take a slower route to the same re
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -46,6 +47,12 @@ may_autocast = _find("torch._C:_is_any_autocast_enabled", lambda: True)
 _assert_async = _find("torch:_assert_async")
 
 
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def is_unobserved() -> bool:
     """Whether it is certain that nothing is tracing or transforming the running call."""
     return HAS_DISPATCH_INTERNALS and not (
@@ -58,8 +65,13 @@ def is_unobserved() -> bool:
     )
 
 
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def may_be_in_forward_mode() -> bool:
+    return not HAS_DISPATCH_INTERNALS or forward_ad._current_level >= 0 or _is_transforming()
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[object]:
+    """`torch.enable_grad` for tangents."""
+    return _set_forward_mode_enabled(True) if HAS_DISPATCH_INTERNALS else contextlib.nullcontext()
 
 
 def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
@@ -78,6 +90,11 @@ def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
             return op.redispatch(keys & _after_autograd, *inputs)
 
     return run
+
+
+@run_while_tracing
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -106,12 +123,6 @@ def is_ragged(nested: Tensor, axis: int) -> bool:
 def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     """False if that is unknown."""
     return hook in getattr(module, "_forward_pre_hooks", {}).values()
-
-
-def run_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @contextlib.contextmanager

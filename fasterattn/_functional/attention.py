@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.fx import has_proxy, leaf, record
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional import routes
 from fasterattn._functional.normalise import Packing
@@ -119,12 +120,15 @@ def attention(
         "alibi_slopes": alibi_slopes, "sinks": sinks, "dropout_p": dropout_p,
         "indices": indices, "index_block_size": index_block_size,
     }  # fmt: skip
+    if not type(query) is type(key) is type(value) is Tensor and has_proxy(query, key, value):
+        return record(attention, query, key, value, **options, return_lse=return_lse, backend=backend)
     if return_lse is False or not checks.flag("return_lse", return_lse):
         return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
     output, lse = routes.run(routes.OUTPUT_AND_LSE, query, key, value, backend, options)
     return output, lse
 
 
+@leaf
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -180,6 +184,7 @@ def varlen_attention(
     return packed if return_lse else packed[0]
 
 
+@leaf
 def attention_weights(
     query: Tensor,
     key: Tensor,
@@ -212,6 +217,7 @@ def attention_weights(
     return routes.run(routes.WEIGHTS, query, key, key, backend, options)[0]
 
 
+@leaf
 def top_k_indices(
     query: Tensor,
     key: Tensor,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,17 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem, Role, fields_with
-from fasterattn._core.torch_internals import is_unobserved, may_autocast, run_while_tracing
+from fasterattn._core.torch_internals import (is_exporting_to_onnx, is_unobserved, may_autocast, run_while_tracing)
+from fasterattn._functional import sharding
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
-from fasterattn._operators import autograd, library
-from fasterattn.backends import cpu, reference, sdpa
+from fasterattn._operators import autograd, flops, library, weights_autograd
+from fasterattn.backends import cpu, onnx, reference, sdpa
 
 # Takes a backend's name and a problem at rank 4.
 Route = Callable[[str, Problem], Sequence[Tensor]]
+
+flops.count_when_asked()
 
 # An option keeps a call off the fast route unless its field says otherwise.
 _UNUSED = {
@@ -32,6 +36,7 @@ class Wanted(NamedTuple):
 
     beyond_output: str | None  # in words
     reference: Route
+    onnx: Route
     kernel: Route  # for plain tensors that need no gradient
     function: Route  # for plain tensors
     operator: Route
@@ -40,6 +45,7 @@ class Wanted(NamedTuple):
 OUTPUT = Wanted(
     None,
     reference=lambda _, problem: reference.attention(problem)[:1],
+    onnx=lambda _, problem: onnx.attention(problem)[:1],
     kernel=lambda backend, problem: backends.kernels(backend).forward(problem, False)[:1],
     function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:1],
     operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:1],
@@ -47,6 +53,7 @@ OUTPUT = Wanted(
 OUTPUT_AND_LSE = Wanted(
     "the lse",
     reference=lambda _, problem: reference.attention(problem),
+    onnx=lambda _, problem: onnx.attention(problem),
     kernel=lambda backend, problem: library.run_attention(backend, *problem)[:2],
     function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:2],
     operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:2],
@@ -54,9 +61,10 @@ OUTPUT_AND_LSE = Wanted(
 WEIGHTS = Wanted(
     "the weights",
     reference=lambda _, problem: [reference.weights(problem)],
+    onnx=lambda _, problem: [onnx.weights(problem)],
     kernel=lambda backend, problem: backends.kernels(backend).weights(problem)[:1],
-    function=lambda backend, problem: autograd.weights.directly(backend, *problem)[:1],
-    operator=lambda backend, problem: autograd.weights.operator(backend, *problem)[:1],
+    function=lambda backend, problem: weights_autograd.weights.directly(backend, *problem)[:1],
+    operator=lambda backend, problem: weights_autograd.weights.operator(backend, *problem)[:1],
 )
 
 
@@ -67,6 +75,7 @@ def _top_k_indices(backend: str, problem: Problem) -> Sequence[Tensor]:
 TOP_K_INDICES = Wanted(
     "the top-k indices",
     reference=lambda _, problem: [reference.top_k_indices(problem)],
+    onnx=lambda _, problem: [onnx.top_k_indices(problem)],
     kernel=_top_k_indices,
     function=_top_k_indices,  # the selection has no gradient
     operator=lambda backend, problem: [library.top_k_indices(backend, *problem)],
@@ -99,11 +108,14 @@ def run(
         is_trained = autograd.last_learned(problem) is not None
         problem = cpu.with_room_for_kept_keys(problem) if is_trained else problem
     route: Route
-    if name == "reference":
+    is_plain = is_direct and extension.are_plain(problem)
+    if not is_direct and is_exporting_to_onnx():
+        route = wanted.onnx
+    elif name == "reference":
         route = wanted.reference
     elif name == "sdpa":
         route = _through_sdpa
-    elif not (is_direct and extension.are_plain(problem)):
+    elif not is_plain:
         # An exported program may yet be trained, and so keeps the operator that serves both.
         is_inference = _is_compiling_for_now() and autograd.last_learned(problem) is None
         route = _for_inference if is_output and is_inference else wanted.operator
@@ -114,9 +126,12 @@ def run(
     else:
         route = wanted.function
 
-    if problem.query is query and query.dim() == 4:
+    if not is_plain and sharding.is_sharded(problem):
+        results = sharding.on_each_shard(partial(over_batch_axes, partial(route, name)), problem)
+    elif problem.query is query and query.dim() == 4:
         return route(name, problem)
-    results = over_batch_axes(lambda part: route(name, part), problem)
+    else:
+        results = over_batch_axes(partial(route, name), problem)
     added = tuple(range(4 - max(query.dim(), key.dim(), value.dim())))  # to operands of rank 2 or 3
     return [result.squeeze(added) for result in results] if added else results
 

@@ -1,30 +1,31 @@
-"""The operators' derivatives."""
+"""The derivatives of attention: the kernels' backward pass, and `higher_order` for the others."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fasterattn import backends
-from fasterattn._core.checks import LEARNED_SLOPES
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import Problem, Role, Saved, fields_with, score_dtype
+from fasterattn._core.problem import Problem, Role, Saved, fields_with
 from fasterattn._core.torch_internals import SingleLevelFunction
 from fasterattn._operators import library, saving
+from fasterattn._operators.algebra import total_of
 from fasterattn._operators.differentiable import (
+    Rules,
     differentiable,
-    first_order_only,
-    refuse_second_order,
+    may_be_differentiated,
     without_derivative,
 )
-from fasterattn.backends.reference import per_query_head, without_autocast
+from fasterattn._operators.higher_order import as_fields, derivative, variables_in
+from fasterattn._operators.recompute import FORWARD, REVERSE, Tensors
+from fasterattn._operators.sinks import changes_like, sink_grads
 
 OPERANDS = 3  # query, key and value are a problem's first fields
 _DIFFERENTIABLE = [Problem._fields.index(name) for name in fields_with(Role.DIFFERENTIABLE)][::-1]
-# Among an operator's arguments.
-_BIAS, _SINKS, _ALIBI_SLOPES = (
-    1 + Problem._fields.index(name) for name in ("bias", "sinks", "alibi_slopes")
-)
+# Among the arguments of the backward operator.
+_RESULT_GRADS, _WITH_BIAS_GRAD, _BACKWARD_FIELDS = slice(3, 5), 5, 6
 
 
 def last_learned(problem: Any) -> int | None:
@@ -49,107 +50,112 @@ class FasterAttention(SingleLevelFunction):
         _, _, _, ctx.backend, problem = arguments  # autograd is shown the three operands
         output, saved = backends.kernels(ctx.backend).forward(problem, True)
         assert saved is not None
-        saving.save(ctx, problem, saved)
+        kept, residual, statistics = saved
+        kept = saving.watched(ctx, output) if kept is output else kept
+        saving.save(ctx, problem, kept, residual, statistics)
         return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, saved = saving.restore(ctx)
+        problem, saved = _restore(ctx)
         given = problem, saved, output_grad, None, False
         if torch.is_grad_enabled() or not is_plain((output_grad, *saved, *problem)):
-            return *_call_backward(ctx.backend, *library.backward_arguments(*given))[:3], None, None
+            return *_backward(ctx.backend, *library.backward_arguments(*given))[:3], None, None
         return *backends.kernels(ctx.backend).backward(*given)[:3], None, None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], saved: Saved) -> None:
-    # The argument checks miss this under vmap, whose tensors never say that they need a gradient.
-    if ctx.needs_input_grad[_ALIBI_SLOPES]:
-        raise ValueError(LEARNED_SLOPES)
-    ctx.backend = inputs[0]
-    saving.save(ctx, Problem(*inputs[1:]), saved)
-    ctx.set_materialize_grads(False)
+def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
+    # The argument checks miss learned slopes under vmap, whose tensors never say that they are.
+    ctx.backend, ctx.learned = inputs[0], variables_in(ctx.needs_input_grad[1:], absent=False)
+    kept, residual, statistics = library.saved_of(results)
+    kept = saving.watched_or_copied(ctx, kept) if kept is results[0] else kept
+    saving.save(ctx, Problem(*inputs[1:]), kept, residual, statistics)
 
 
-def _save_attention(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    _save(ctx, inputs, library.saved_of(results))
-    ctx.mark_non_differentiable(*results[2:])
-
-
-def _save_weights(ctx: Any, inputs: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    _save(ctx, inputs, Saved(results[0], None, results[1]))
-    ctx.mark_non_differentiable(results[1])
-
-
-def _call_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    return (_backward.directly if is_plain(arguments) else _backward.operator)(*arguments)
-
-
-def _input_grads(**grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return None, *(grads.get(name) for name in Problem._fields)
-
-
-def _sink_grads(problem: Problem, statistics: Tensor, row_grad: Tensor) -> Tensor:
-    """[B, H, L]. `row_grad` is the gradient of the log of each row's denominator."""
-    assert problem.sinks is not None
-    row_max, row_sum = statistics[:, :, 0], statistics[:, :, 1]
-    share = (problem.sinks[:, None] - row_max).exp() / row_sum
-    return first_order_only((share * row_grad).masked_fill(row_sum == 0, 0))
-
-
-def _attention_grads(
-    ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Tensor | None
-) -> tuple[Tensor | None, ...]:
+def _restore(ctx: Any) -> tuple[Problem, Saved]:
     problem, saved = saving.restore(ctx)
-    statistics = saved.statistics
+    if saving.was_changed(ctx):
+        with torch.no_grad():
+            return problem, library.saved_of(attention(ctx.backend, *problem))
+    return problem, Saved(*saved)
+
+
+def _grads(ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Any) -> Tensors:
+    problem, saved = _restore(ctx)
+    statistics, (*_, learns_bias, learns_sinks) = saved.statistics, ctx.learned
     if output_grad is None:
         output_grad = torch.zeros_like(saved.output, dtype=problem.query.dtype)
-    bias = problem.bias if ctx.needs_input_grad[_BIAS] else None
+    bias = problem.bias if learns_bias else None
     shifts_rows = bias is not None and bias.shape[3] == 1
     from_kernel = bias is not None and not shifts_rows
-    query, key, value, bias_grad = _call_backward(
+    *of_operands, bias_grad = _backward(
         ctx.backend, *library.backward_arguments(problem, saved, output_grad, lse_grad, from_kernel)
     )
-    grads = {"query": query, "key": key, "value": value, "bias": bias_grad if from_kernel else None}
-    if not shifts_rows and not ctx.needs_input_grad[_SINKS]:
-        return _input_grads(**grads)
-
-    # The gradients of a row's logits add up to that of its lse; the keys have what the sink leaves.
-    keys_grad = lse_grad = torch.zeros_like(statistics[:, :, 0]) if lse_grad is None else lse_grad
-    if problem.sinks is not None:
-        row_grad = lse_grad - (output_grad.to(statistics.dtype) * saved.unrounded()).sum(-1)
-        sink_grads = _sink_grads(problem, statistics, row_grad)
-        grads["sinks"], keys_grad = sink_grads.sum((0, 2)), lse_grad - sink_grads
-    if bias is not None and shifts_rows:
-        row_sum = statistics[:, :, 1]
-        keys_grad = torch.where(row_sum > 0, keys_grad, row_sum)  # 0 for an empty row; NaN stays
-        grads["bias"] = keys_grad[..., None].sum_to_size(bias.shape).to(bias.dtype)
-    return _input_grads(**grads)
+    bias_grad, sinks_grad = bias_grad if from_kernel else None, None
+    if shifts_rows or learns_sinks:
+        # The gradients of a row's logits add up to its lse's; the keys have what the sink leaves.
+        keys_grad = torch.zeros_like(statistics[:, :, 0]) if lse_grad is None else lse_grad
+        if problem.sinks is not None:
+            by_row = _sink_grads(ctx.backend, problem, saved, output_grad, keys_grad)
+            sinks_grad, keys_grad = by_row.sum((0, 2)), keys_grad - by_row
+        if bias is not None and shifts_rows:
+            row_sum = statistics[:, :, 1]
+            keys_grad = torch.where(row_sum > 0, keys_grad, row_sum)  # 0 if empty; NaN stays
+            bias_grad = keys_grad[..., None].sum_to_size(bias.shape).to(bias.dtype)
+    return None, *as_fields([*of_operands, bias_grad, sinks_grad])
 
 
-def _weights_grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
-    """In plain torch: the weights are in memory, so there is nothing to recompute."""
-    if weights_grad is None:
-        return _input_grads()
-    problem, (weights, _, statistics) = saving.restore(ctx)
-    dtype = score_dtype(weights.dtype)
-    weighted = weights.to(dtype) * weights_grad
-    row_grad = -weighted.sum(-1, keepdim=True)
-    scores_grad = torch.addcmul(weighted, weights, row_grad)
+def _sink_grads(
+    backend: str, problem: Problem, saved: Saved, output_grad: Tensor, lse_grad: Tensor
+) -> Tensor:
+    output, lse = saved.unrounded(), None
+    if may_be_differentiated():  # what was saved has no derivative
+        again, lse, *_ = attention(backend, *problem)
+        output = changes_like(output, again)
+    row_grad = lse_grad - (output_grad.to(lse_grad.dtype) * output).sum(-1)
+    return sink_grads(problem, saved.statistics, row_grad, lse)
 
-    grads = {}
-    if problem.bias is not None and ctx.needs_input_grad[_BIAS]:
-        grads["bias"] = scores_grad.sum_to_size(problem.bias.shape).to(problem.bias.dtype)
-    if ctx.needs_input_grad[_SINKS]:
-        grads["sinks"] = _sink_grads(problem, statistics, row_grad[..., 0]).sum((0, 2))
-    query, key = problem.query.to(dtype) * problem.score_scale, per_query_head(problem.key, problem)
-    with without_autocast(query):
-        if problem.softcap is not None:
-            scores_grad = scores_grad * (1 - torch.tanh(query @ key.mT / problem.softcap).square())
-        batch, key_heads, keys, features = problem.key.shape
-        group = query.shape[1] // max(key_heads, 1)
-        key_grad = (scores_grad.mT @ query).reshape(batch, key_heads, group, keys, features).sum(2)
-        query_grad = (scores_grad @ key) * problem.score_scale
-    return _input_grads(query=query_grad.to(weights.dtype), key=key_grad.to(weights.dtype), **grads)
+
+def _tangents(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tensors:
+    along = variables_in(tangents[1:])
+    return *derivative(inputs[0], Problem(*inputs[1:]), FORWARD, along, [True, True]), None, None
+
+
+# The backward operator is differentiated as a function of the variables and of the results'
+# gradients. The output and the statistics follow from those, and so get no derivative of their own.
+
+
+def _save_backward(ctx: Any, inputs: Sequence[Any], _: Any) -> None:
+    ctx.backend = inputs[0]
+    saving.save(ctx, library.read_backward(*inputs[1:])[0], *inputs[_RESULT_GRADS])
+
+
+def _backward_grads(ctx: Any, *grads: Tensor | None) -> Tensors:
+    problem, result_grads = saving.restore(ctx)
+    needed = ctx.needs_input_grad
+    wanted = [*variables_in(needed[_BACKWARD_FIELDS:], absent=False), *needed[_RESULT_GRADS]]
+    *of_variables, of_output_grad, of_lse_grad = derivative(
+        ctx.backend, problem, REVERSE * 2, [*result_grads, *grads, None], wanted
+    )
+    return None, None, None, of_output_grad, of_lse_grad, None, *as_fields(of_variables), None
+
+
+def _backward_tangents(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tensors:
+    backend, *arguments = inputs
+    problem, saved, output_grad, lse_grad, with_bias_grad = library.read_backward(*arguments)
+    along, wanted = variables_in(tangents[_BACKWARD_FIELDS:]), [True] * OPERANDS + [with_bias_grad]
+    terms = []
+    if any(tangent is not None for tangent in along):
+        # A Hessian is symmetric, so pushing a tangent through it is pulling it back.
+        directions = [output_grad, lse_grad, *along]
+        terms.append(derivative(backend, problem, REVERSE * 2, directions, wanted + [False] * 3))
+    of_output_grad, of_lse_grad = tangents[_RESULT_GRADS]
+    if of_output_grad is not None or of_lse_grad is not None or not terms:
+        of_output_grad = torch.zeros_like(output_grad) if of_output_grad is None else of_output_grad
+        linear = problem, saved, of_output_grad, of_lse_grad, with_bias_grad
+        terms.append(_backward(backend, *library.backward_arguments(*linear)))
+    by_result = zip(wanted, *terms, strict=False)
+    return tuple(total_of(*parts) if is_wanted else None for is_wanted, *parts in by_result)
 
 
 _apply = FasterAttention.apply
@@ -157,17 +163,17 @@ attention = differentiable(
     "FasterAttentionOperator",
     library.attention,
     library.run_attention,
-    _save_attention,
-    _attention_grads,
-)
-weights = differentiable(
-    "FasterAttentionWeights", library.weights, library.run_weights, _save_weights, _weights_grads
+    Rules(_save, _grads, _tangents, lambda _, results: results[2:], library.attention_for_onnx),
 )
 _backward = differentiable(
     "FasterAttentionGrad",
     library.attention_backward,
     library.run_backward,
-    lambda *_: None,
-    refuse_second_order,
+    Rules(
+        _save_backward,
+        _backward_grads,
+        _backward_tangents,
+        constants=lambda inputs, results: () if inputs[_WITH_BIAS_GRAD] else results[3:],
+    ),
 )
 without_derivative(library.inference, lambda *inputs: library.attention(*inputs)[0])

@@ -23,6 +23,8 @@ from fasterattn._core.problem import (
     empty_weights,
 )
 from fasterattn._operators.vmap import call_mapped
+from fasterattn.backends import onnx
+from fasterattn.backends.reference import in_query_layout
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -34,7 +36,7 @@ _SCHEMA_TYPES = {
 }
 _FIELDS = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in FIELD_TYPES.items()]
 _REQUIRED = Problem._fields.index("max_keys") + 1
-_REQUIRED_FIELDS, _OPTIONAL_FIELDS = _FIELDS[:_REQUIRED], [f"{x}=None" for x in _FIELDS[_REQUIRED:]]
+REQUIRED_FIELDS, _OPTIONAL_FIELDS = _FIELDS[:_REQUIRED], [f"{x}=None" for x in _FIELDS[_REQUIRED:]]
 
 
 def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -61,8 +63,15 @@ def _fake_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor,
     output, statistics = empty_output(problem), empty_statistics(problem)
     precise = _nothing(output)
     if output.dtype is not statistics.dtype:
-        precise = empty_output(problem, None if backend == "triton" else statistics.dtype)
+        is_residual = backends.kernels(backend).SAVES_RESIDUAL
+        precise = empty_output(problem, output.dtype if is_residual else statistics.dtype)
     return output, statistics.new_empty(output.shape[:3]), precise, statistics
+
+
+def attention_for_onnx(backend: str, *fields: Any) -> tuple[Tensor, ...]:
+    problem = Problem(*fields)
+    output, lse = onnx.attention(problem)
+    return in_query_layout(output, problem), lse, *_fake_attention(backend, *fields)[2:]
 
 
 def _run_inference(backend: str, *fields: Any) -> Tensor:
@@ -87,7 +96,7 @@ def backward_arguments(
     return *own, *problem[:_REQUIRED], saved.residual, *problem[_REQUIRED:]
 
 
-def _read_backward(
+def read_backward(
     output: Tensor,
     statistics: Tensor,
     output_grad: Tensor,
@@ -103,13 +112,13 @@ def _read_backward(
 
 def run_backward(backend: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gradients of query, key, value and bias; the last is empty unless it is asked for."""
-    grads = backends.kernels(backend).backward(*_read_backward(*arguments))
+    grads = backends.kernels(backend).backward(*read_backward(*arguments))
     bias_grad = _nothing(grads.query) if grads.bias is None else grads.bias
     return grads.query, grads.key, grads.value, bias_grad
 
 
 def _fake_backward(backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-    problem, *_, with_bias_grad = _read_backward(*arguments)
+    problem, *_, with_bias_grad = read_backward(*arguments)
     grads = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if with_bias_grad and problem.bias is not None:
         return *grads, problem.bias.new_empty(problem.bias.shape)
@@ -126,6 +135,11 @@ def _fake_weights(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
     return empty_weights(problem), empty_statistics(problem)
 
 
+def weights_for_onnx(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
+    problem = Problem(*fields)
+    return onnx.weights(problem), empty_statistics(problem)
+
+
 def _run_top_k_indices(backend: str, *fields: Any) -> Tensor:
     return backends.kernels(backend).top_k_indices(Problem(*fields))
 
@@ -134,13 +148,15 @@ def _fake_top_k_indices(backend: str, *fields: Any) -> Tensor:
     return empty_top_k_indices(Problem(*fields))
 
 
-def _define(
+def define(
     name: str,
     required: list[str],
     results: int,
     kernel: Callable[..., Any],
     fake: Callable[..., Any],
+    vmap_rule: Callable[..., Any] = call_mapped,
 ) -> Any:
+    """`vmap_rule` takes the arguments of `call_mapped`."""
     qualified, arguments = f"fasterattn::{name}", ["str backend", *required, *_OPTIONAL_FIELDS]
     torch.library.define(
         qualified,
@@ -155,22 +171,29 @@ def _define(
     names = [argument.split()[1].removesuffix("=None") for argument in arguments]
 
     def mapped(info: Any, dims: tuple[int | None, ...], *given: Any) -> Any:
-        if results > 1:
-            return call_mapped(op, names, info.batch_size, dims, given)
-        each = attention if op is inference else lambda **arguments: [op(**arguments)]
-        return call_mapped(each, names, info.batch_size, dims, given)[0][0], 0
+        return vmap_rule(op, names, info.batch_size, dims, given)
 
     torch.library.register_vmap(qualified, mapped)
     return op
 
 
-attention = _define("attention", _REQUIRED_FIELDS, 4, run_attention, _fake_attention)
-inference = _define("attention_inference", _REQUIRED_FIELDS, 1, _run_inference, _fake_inference)
-weights = _define("weights", _REQUIRED_FIELDS, 2, run_weights, _fake_weights)
-top_k_indices = _define(
-    "top_k_indices", _REQUIRED_FIELDS, 1, _run_top_k_indices, _fake_top_k_indices
+def _map_inference(op: Any, *call: Any) -> Any:
+    return call_mapped(attention, *call)[0][0], 0
+
+
+def _map_top_k_indices(op: Any, *call: Any) -> Any:
+    return call_mapped(lambda **arguments: [op(**arguments)], *call)[0][0], 0
+
+
+attention = define("attention", REQUIRED_FIELDS, 4, run_attention, _fake_attention)
+inference = define(
+    "attention_inference", REQUIRED_FIELDS, 1, _run_inference, _fake_inference, _map_inference
 )
-attention_backward = _define(
+weights = define("weights", REQUIRED_FIELDS, 2, run_weights, _fake_weights)
+top_k_indices = define(
+    "top_k_indices", REQUIRED_FIELDS, 1, _run_top_k_indices, _fake_top_k_indices, _map_top_k_indices
+)
+attention_backward = define(
     "attention_backward",
     [
         "Tensor output",
@@ -178,7 +201,7 @@ attention_backward = _define(
         "Tensor output_grad",
         "Tensor? lse_grad",
         "bool with_bias_grad",
-        *_REQUIRED_FIELDS,
+        *REQUIRED_FIELDS,
         "Tensor? residual=None",
     ],
     4,

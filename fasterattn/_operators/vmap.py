@@ -38,9 +38,16 @@ def call_mapped(
         folded = {name: tensor.flatten(0, 1) for name, tensor in (mapped | stacked).items()}
         results = [result.unflatten(0, (size, batch)) for result in op(**given | folded)]
     else:
-        if size == 0:  # one call on zeros gives the results' shapes
-            mapped = {name: t.new_zeros(1, *t.shape[1:]) for name, t in mapped.items()}
-        samples = range(max(size, 1))
-        calls = [op(**given | {name: t[n] for name, t in mapped.items()}) for n in samples]
-        results = [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]
+        results = call_on_each(op, given, mapped, size)
     return tuple(results), (0,) * len(results)
+
+
+def call_on_each(
+    op: Any, given: dict[str, Any], mapped: dict[str, Tensor], size: int
+) -> list[Tensor]:
+    """The results of one call for each index along the first axis of `mapped`, stacked."""
+    if size == 0:  # one call on zeros gives the results' shapes
+        mapped = {name: t.new_zeros(1, *t.shape[1:]) for name, t in mapped.items()}
+    samples = range(max(size, 1))
+    calls = [op(**given | {name: t[n] for name, t in mapped.items()}) for n in samples]
+    return [torch.stack(parts)[:size] for parts in zip(*calls, strict=True)]

@@ -28,6 +28,9 @@ class Kernels(Protocol):
     Results are allocated by the `empty_*` functions of `_core.problem`, as the fake operators' are.
     """
 
+    # Whether a 16-bit output is `Saved` with its residual, and not in the scores' dtype.
+    SAVES_RESIDUAL: bool
+
     def forward(self, problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]:
         """The output, and what `backward` will need if that is asked for."""
 

@@ -17,6 +17,8 @@ from fasterattn._core.problem import (
     with_adjacent_features,
 )
 
+SAVES_RESIDUAL = False
+
 # A bias that the batch shares gets one copy of its gradient for each thread, up to this size in
 # all. Past it, the bias is large enough for the threads to share out its tiles instead.
 _MOST_BIAS_COPY_ELEMENTS = 2**20

@@ -52,7 +52,7 @@ def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     """[B, H, L, S] in `dtype`, -inf where the key is hidden."""
     dtype = dtype or score_dtype(problem.query.dtype)
     query, key = problem.query.to(dtype), per_query_head(problem.key, problem).to(dtype)
-    result = problem.score_scale * (query @ key.mT)
+    result = problem.score_scale * (query @ key.transpose(2, 3))
     if problem.softcap is not None:
         result = problem.softcap * torch.tanh(result / problem.softcap)
     if problem.bias is not None:
@@ -98,7 +98,7 @@ def keep_top_k(scores: Tensor, top_k: int | None) -> Tensor:
 
 def softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     """Weights and log-sum-exp; zeros and -inf, with no gradient, for a row that sees nothing."""
-    sink = scores.new_full((), -math.inf) if sinks is None else sinks[:, None, None]
+    sink = scores.new_full((), -math.inf) if sinks is None else sinks[..., None, None]
     logits = torch.cat([scores, sink.expand(*scores.shape[:-1], 1)], dim=-1)
     empty = (logits == -math.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
@@ -126,9 +126,9 @@ def distances(problem: Problem) -> tuple[Tensor, Tensor]:
     else:
         check_sequences(problem)
     # Counted from 1; tokens past the last sequence get len(starts), and see nothing.
-    query_end = torch.searchsorted(problem.query_starts, rows, right=True)[:, None]
-    key_end = torch.searchsorted(problem.key_starts, keys, right=True)
-    last = len(problem.query_starts) - 1
+    query_end = (rows[:, None] >= problem.query_starts).sum(1, keepdim=True)
+    key_end = (keys[:, None] >= problem.key_starts).sum(1)
+    last = problem.query_starts.shape[0] - 1
     offset = (problem.key_starts - problem.query_starts)[query_end.clamp(max=last)]
     return keys - (rows[:, None] + offset), (query_end == key_end) & (query_end <= last)
 

@@ -59,6 +59,8 @@ def attention(problem: Problem) -> Tensor:
         output = _grouped(query, key, value, mask, problem.dropout_p, causal, scale)
     if sees_nothing is not None:
         output = output.masked_fill(sees_nothing, 0)
+    elif output.requires_grad:
+        output = output.clone()  # torch's fused kernels save theirs, and the caller may change this
     return reference.in_query_layout(output, problem)
 
 

@@ -21,6 +21,8 @@ if importlib.util.find_spec("triton") is None:
 
 from fasterattn.kernels import attention, tuning
 
+SAVES_RESIDUAL = True
+
 _INTERPRETER_LOCK = threading.Lock()
 _ALREADY_THERE = contextlib.nullcontext()
 

@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 from support.inputs import offsets, operands
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -219,45 +218,6 @@ def test_meta_tensors(backend):
     assert [g.shape for g in torch.autograd.grad(output.sum(), inputs)] == [x.shape for x in inputs]
 
 
-def test_second_derivatives_point_to_the_reference():
-    inputs = leaves(*operands(4, size=2, dtype=torch.float64), torch.randn(2).double())
-
-    def function(*inputs, backend=None):
-        return attention(*inputs[:3], sinks=inputs[3], backend=backend)
-
-    for grad in torch.autograd.grad(function(*inputs).sum(), inputs, create_graph=True):
-        with pytest.raises(NotImplementedError, match='second derivatives.*backend="reference"'):
-            grad.sum().backward(retain_graph=True)
-    with pytest.raises(NotImplementedError, match='backend="reference"'):
-        torch.func.jacrev(torch.func.grad(lambda q: function(q, *inputs[1:]).sum()))(inputs[0])
-    assert torch.autograd.gradgradcheck(lambda *x: function(*x, backend="reference"), inputs)
-
-
-def test_second_derivatives_of_the_weights_are_right():
-    inputs = leaves(*operands(4, size=2, dtype=torch.float64)[:2])
-    assert torch.autograd.gradgradcheck(
-        lambda q, k: fasterattn.attention_weights(q, k, causal=True, softcap=2.0), inputs
-    )
-
-
-@pytest.mark.parametrize("dual", ["query", "bias"])
-def test_forward_mode_points_to_the_reference(dual):
-    query, key, value = operands(4)
-    given = {"query": query, "key": key, "value": value, "bias": torch.randn(4, 4)}
-    primal, tangent = given[dual], torch.randn_like(given[dual])
-
-    def function(x, backend=None):
-        return attention(**given | {dual: x}, backend=backend)
-
-    with pytest.raises(NotImplementedError, match='forward-mode.*backend="reference"'):
-        torch.func.jvp(function, (primal,), (tangent,))
-    with forward_ad.dual_level(), torch.no_grad():
-        with pytest.raises(NotImplementedError, match='forward-mode.*backend="reference"'):
-            function(forward_ad.make_dual(primal, tangent))
-        assert_close(function(primal), function(primal, "reference"))
-    assert torch.func.jvp(lambda x: function(x, "reference"), (primal,), (tangent,))[1].any()
-
-
 @pytest.mark.parametrize("name", ["query", "key", "value", "bias", "output_grad"])
 def test_lazily_negated_views(name):
     query, key, value = operands(9)
@@ -357,14 +317,6 @@ def test_changing_an_input_in_place_before_backward_is_an_error(shape):
         output.sum().backward()
 
 
-def test_changing_a_mask_in_place_before_backward_is_an_error():
-    query, mask = torch.randn(1, 2, 9, 8, requires_grad=True), torch.ones(1, 1, 9, 9).bool()
-    output = attention(query, query, query, mask=mask)
-    mask.tril_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
-
-
 def test_the_kernels_call_nothing_of_torchs_attention():
     inputs = leaves(*operands())
     with torch.profiler.profile() as profile:
@@ -391,15 +343,6 @@ def test_transforms_inside_a_compiled_function():
         return torch.compile(function, fullgraph=True, backend="aot_eager")
 
     assert_close(compiled(torch.func.grad(loss))(query), torch.func.grad(loss)(query))
-    with pytest.raises(Exception, match="forward-mode.*reference"):
-        compiled(lambda x: torch.func.jvp(loss, (x,), (x,)))(query)
-
-
-def test_a_traced_graph_refuses_forward_mode():
-    query, key, value = inputs = operands(9)
-    traced = TRACERS["export"](inputs)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        traced(forward_ad.make_dual(query, query), key, value)
 
 
 def test_learned_slopes_are_refused_under_vmap():

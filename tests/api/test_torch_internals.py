@@ -97,6 +97,7 @@ def test_calls_take_the_public_route_without(hidden):
             lambda backend: mapped(torch.stack([query, key]), bias, backend),
             through_autograd(loss),
             through_autograd(torch.compile(loss, fullgraph=True, backend="aot_eager")),
+            through_autograd(lambda *given: torch.func.grad(loss)(*given).mean()),
             autocast,
         ):
             torch.testing.assert_close(run("cpu"), run("reference"))

@@ -13,6 +13,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+from drop_ins import dtensors
 from drop_ins.agreement import assert_agrees, watching_kernels
 
 import fasterattn
@@ -144,6 +145,7 @@ CHECKS = {
     "errors": every_rank_gets_the_same_error,
     "ddp": converted_model_trains_under_ddp,
     "subgroup": in_a_subgroup,
+    **dtensors.CHECKS,
 }
 
 

@@ -1,0 +1,96 @@
+"""The operators' costs, for `torch.utils.flop_counter`.
+
+As for torch's own attention, they count matrix products, and no mask or window lowers them.
+"""
+
+import importlib.machinery
+import math
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from fasterattn._core.eager import is_plain
+from fasterattn._core.problem import Problem
+from fasterattn._operators import library
+
+_COUNTER = "torch.utils.flop_counter"
+
+
+def count_when_asked() -> None:
+    """The counter imports Triton, which is slow, so the formulas wait until it is imported."""
+    if _COUNTER in sys.modules:
+        _register(sys.modules[_COUNTER])
+    else:
+        sys.meta_path.insert(0, _CounterFinder())
+
+
+class _CounterFinder:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != _COUNTER:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            _register(module)
+
+        spec.loader.exec_module = execute_and_register
+        return spec
+
+
+def _register(counter: ModuleType) -> None:
+    formulas = {
+        "attention": _forward,
+        "attention_inference": _forward,
+        "attention_backward": _backward,
+        "weights": _scores,
+        "top_k_indices": _scores,
+        "derivative": _derivative,
+    }
+    for name, formula in formulas.items():
+        counter.register_flop_formula(getattr(torch.ops.fasterattn, name), get_raw=True)(formula)
+
+
+def _scores(backend: str, *fields: Any, **_: Any) -> int:
+    problem = Problem(*fields)
+    return 2 * _pairs(problem)[0] * problem.query.shape[-1]
+
+
+def _forward(backend: str, *fields: Any, **_: Any) -> int:
+    problem = Problem(*fields)
+    return _scores(backend, *fields) + 2 * _pairs(problem)[1] * problem.value.shape[-1]
+
+
+def _backward(backend: str, *arguments: Any, **_: Any) -> int:
+    """The scores again, then the gradients of the weights, the values, the queries and the keys."""
+    problem = library.read_backward(*arguments)[0]
+    features = problem.query.shape[-1] + problem.value.shape[-1]
+    return _scores(backend, *problem) + 4 * _pairs(problem)[1] * features
+
+
+def _derivative(backend: str, steps: str, *arguments: Any, **_: Any) -> int:
+    """An estimate: each step of differentiation turns a product into three."""
+    problem = Problem(*arguments[3:])._replace(top_k=None, indices=None)
+    return 3 ** len(steps) * _forward(backend, *problem)
+
+
+def _pairs(problem: Problem) -> tuple[int, int]:
+    """How many pairs of a query and a key are scored, and how many of those are kept."""
+    *matrices, queries, _ = problem.query.shape
+    sequences = [(queries, problem.key.shape[-2])]
+    if problem.query_starts is not None and problem.key_starts is not None:
+        if is_plain((problem.query_starts, problem.key_starts)):
+            lengths = problem.query_starts.diff().tolist(), problem.key_starts.diff().tolist()
+            sequences = list(zip(*lengths, strict=True))
+        elif problem.max_keys is not None:
+            sequences = [(queries, torch.sym_min(problem.max_keys, problem.key.shape[-2]))]
+    scored = kept = 0
+    for rows, keys in sequences:
+        if problem.indices is not None and problem.index_block_size is not None:
+            keys = torch.sym_min(keys, problem.indices.shape[-1] * problem.index_block_size)
+        scored += rows * keys
+        kept += rows * (keys if problem.top_k is None else torch.sym_min(keys, problem.top_k))
+    return math.prod(matrices) * scored, math.prod(matrices) * kept
