@@ -237,7 +237,14 @@ def _source(x: Tensor, memory: Tensor | None, d_model: int) -> Tensor:
 
 @leaf
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, memory: Tensor | None, causal: bool, top_k: int | None, backend: str | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    memory: Tensor | None,
+    causal: bool,
+    top_k: int | None,
+    backend: str | None,
 ) -> Tensor:
     mask = visible_keys("mask", mask)
     if isinstance(mask, Tensor) and mask.dim() == 3:

@@ -54,14 +54,6 @@ def check_ungrouped(query: Tensor, key: Tensor, value: Tensor, advice: str) -> N
         common = common if heads == 1 else heads
 
 
-def unexpanded(mask: Tensor) -> Tensor:
-    """`mask` with each expanded axis back at size 1, so that arithmetic on it stays small."""
-    for axis in range(mask.dim()):
-        if mask.stride(axis) == 0 and mask.shape[axis] > 1:
-            mask = mask.narrow(axis, 0, 1)
-    return mask
-
-
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python may branch on its values without breaking a trace or waiting for a GPU."""
     return tensor.is_cpu and is_plain((tensor,))

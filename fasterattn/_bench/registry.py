@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fasterattn._bench import gpu_cases
+from fasterattn._bench import derivatives, gpu_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
@@ -180,6 +180,7 @@ SUITES: dict[str, list[Case]] = {
     "sweep": [*SWEEP],
     "scaling": [*SCALING],
     "long": LONG_INPUTS,
+    "derivatives": derivatives.CASES,
     "modules": MODULES,
     "models": MODELS,
     "gpu-core": gpu_cases.CORE,

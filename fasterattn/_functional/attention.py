@@ -121,7 +121,9 @@ def attention(
         "indices": indices, "index_block_size": index_block_size,
     }  # fmt: skip
     if not type(query) is type(key) is type(value) is Tensor and has_proxy(query, key, value):
-        return record(attention, query, key, value, **options, return_lse=return_lse, backend=backend)
+        return record(
+            attention, query, key, value, **options, return_lse=return_lse, backend=backend
+        )
     if return_lse is False or not checks.flag("return_lse", return_lse):
         return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
     output, lse = routes.run(routes.OUTPUT_AND_LSE, query, key, value, backend, options)

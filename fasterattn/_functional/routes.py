@@ -11,7 +11,12 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem, Role, fields_with
-from fasterattn._core.torch_internals import (is_exporting_to_onnx, is_unobserved, may_autocast, run_while_tracing)
+from fasterattn._core.torch_internals import (
+    is_exporting_to_onnx,
+    is_unobserved,
+    may_autocast,
+    run_while_tracing,
+)
 from fasterattn._functional import sharding
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe

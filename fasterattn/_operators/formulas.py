@@ -46,7 +46,9 @@ class Constants(NamedTuple):
 
 def values(constants: Constants, at: Variables, with_lse: bool) -> tuple[Tensor, Tensor | None]:
     """The output, and the lse if it is asked for."""
-    weights, lse, sees_keys = _weights(constants, at, _scaled_product(constants.problem, at.query, at.key), with_lse)
+    weights, lse, sees_keys = _weights(
+        constants, at, _scaled_product(constants.problem, at.query, at.key), with_lse
+    )
     output = times(by_group(times(weights, constants.dropout), at.value), sees_keys)
     return output, lse if with_lse else None
 
@@ -72,7 +74,9 @@ def second_order(
     in place, and which leaves out softcap and sinks.
     """
     problem, dropout, key_heads = constants.problem, constants.dropout, at.key.shape[-3]
-    weights, _, sees_keys = _weights(constants, at, _scaled_product(problem, at.query, at.key), with_lse=False)
+    weights, _, sees_keys = _weights(
+        constants, at, _scaled_product(problem, at.query, at.key), with_lse=False
+    )
     weights = weights if sees_keys is None else weights.mul_(sees_keys)
 
     def centred(weighted: Tensor) -> Tensor:
@@ -160,5 +164,3 @@ def _weights(
         sees_keys = scores.detach().amax(-1, keepdim=True) != -math.inf
         scores.detach()[..., :1].masked_fill_(~sees_keys, 0)
     return scores.softmax(-1), None, sees_keys
-
-

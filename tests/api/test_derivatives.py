@@ -243,7 +243,9 @@ def test_vmap_over_masks():
     query, key, value = grouped()
 
     def on(backend, mask):
-        return jvp(lambda x: attention(x, key, value, mask=mask, backend=backend), (query,), (query,))
+        return jvp(
+            lambda x: attention(x, key, value, mask=mask, backend=backend), (query,), (query,)
+        )
 
     masks = torch.rand(2, ROWS, KEYS) < 0.5
     assert_close(vmap(on, (None, 0))("cpu", masks), vmap(on, (None, 0))("reference", masks))
@@ -303,7 +305,9 @@ def test_a_switched_model(derivative, switch, kernel_calls):
 
 def test_no_graph_holds_a_matrix_of_scores():
     inputs, sizes = operands(64, heads=1, size=2), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel()) or x, lambda x: x
+    ):
         with forward_ad.dual_level():
             tangent = forward_ad.unpack_dual(
                 attention(*map(forward_ad.make_dual, leaves(inputs), inputs))

@@ -39,7 +39,9 @@ ROUTES = {
     "operator": observed,
     "func": lambda loss, x: torch.func.grad(loss)(x),
     "second-order": second_order,
-    "checkpoint": lambda loss, x: gradient(functools.partial(checkpoint, loss, use_reentrant=False), x),
+    "checkpoint": lambda loss, x: gradient(
+        functools.partial(checkpoint, loss, use_reentrant=False), x
+    ),
 }
 CALLS = {
     "output": lambda x: attention(x, x, x, dropout_p=0.2, top_k=4),
