@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from fasterattn import backends
 from fasterattn._core import checks
@@ -104,6 +105,7 @@ def _note(
         shared[f"{name}'s shape without its length"] = [*x.shape[:-2], x.shape[-1]]
         # Or else some ranks would wait in the backward pass for others that never enter it.
         shared[f"whether {name} needs a gradient"] = x.requires_grad and torch.is_grad_enabled()
+        shared[f"whether {name} has a tangent"] = unpack_dual(x).tangent is not None
     return {"queries": query.shape[-2], "keys": key.shape[-2], "shared": shared}
 
 
@@ -168,15 +170,22 @@ class _AllToAll(torch.autograd.Function):
     """Sends `sent[r]` rows to rank `r` and gets `received[r]` from it. Gradients go back."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.reverse = received, sent, group
+    def forward(rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
         return result
 
     @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.sent, ctx.received, ctx.group = inputs
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return _AllToAll.apply(grad, *ctx.reverse), None, None, None
+        return _AllToAll.apply(grad, ctx.received, ctx.sent, ctx.group), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _AllToAll.apply(tangent, ctx.sent, ctx.received, ctx.group)
 
 
 def _skip_seeds(count: int, device: torch.device) -> None:

@@ -26,6 +26,8 @@ __all__ = [
 
 Mask = Tensor | SparseMask | None
 
+torch.fx.wrap("visible_keys")
+
 
 class SelfAttention(nn.Module):
     """Projects its input to queries, keys and values. `MultiHeadAttention` does the attending.
@@ -222,7 +224,7 @@ def positional_encoding(max_seq_len: int, d_model: int) -> Tensor:
     return torch.empty(max_seq_len, d_model).copy_(encoding)
 
 
-@leaf
+@torch.fx.wrap
 def _source(x: Tensor, memory: Tensor | None, d_model: int) -> Tensor:
     """Where keys and values come from."""
     source = x if memory is None else memory
@@ -235,7 +237,7 @@ def _source(x: Tensor, memory: Tensor | None, d_model: int) -> Tensor:
     return source
 
 
-@leaf
+@torch.fx.wrap
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -253,7 +255,7 @@ def _attend(
     return attention(query, key, value, mask=mask, causal=causal, top_k=top_k, backend=backend)
 
 
-@leaf
+@torch.fx.wrap
 def _for_queries(src_mask: Mask, x: Tensor, encoder_output: Tensor) -> Mask:
     """Callers pass the encoder's own `[B, S, S]` mask, which serves if it is key padding."""
     checks.check_tensor("encoder_output", encoder_output)

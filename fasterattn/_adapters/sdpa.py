@@ -9,7 +9,7 @@ from torch import Tensor
 from fasterattn._adapters.common import check_ungrouped, head_count
 from fasterattn._adapters.jagged import jagged_attention
 from fasterattn._core import checks
-from fasterattn._core.fx import has_proxy, record
+from fasterattn._core.fx import REFUSALS, recorded
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import autocast
@@ -44,10 +44,15 @@ def scaled_dot_product_attention(
         enable_gqa: Let `Hk` and `Hv` be any divisors of `H`.
         top_k: Keep the visible keys that score at least the k-th largest score, ties included.
     """
-    if not type(query) is type(key) is type(value) is Tensor and has_proxy(query, key, value):
+    try:
+        return run(
+            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, None
+        )
+    except REFUSALS:  # as `leaf` would, but with no call in between
         given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        return record(scaled_dot_product_attention, *given, top_k=top_k)
-    return run(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, None)
+        if (proxy := recorded(scaled_dot_product_attention, *given, top_k=top_k)) is None:
+            raise
+        return proxy
 
 
 def run(

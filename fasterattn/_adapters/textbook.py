@@ -61,7 +61,6 @@ def sparse_attention(
     return attention(query, key, value, mask=visible_keys("mask", mask), top_k=top_k)
 
 
-@leaf
 def visible_keys(name: str, mask: Tensor | SparseMask | None) -> Tensor | SparseMask | None:
     """A textbook mask, in which 0 hides and anything else attends, as `attention` takes it."""
     if mask is None or isinstance(mask, SparseMask):

@@ -44,6 +44,12 @@ class SparseMask:
         """The shape of `to_dense()`."""
         return self._shape
 
+    def __fx_create_arg__(self, tracer: "torch.fx.Tracer") -> "torch.fx.Node":
+        """A traced graph holds a mask as it does a constant tensor."""
+        name = tracer.get_fresh_qualname("_sparse_mask")
+        setattr(tracer.root, name, self)
+        return tracer.create_node("get_attr", name, (), {})
+
     @property
     def device(self) -> torch.device:
         return self._offsets.device

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 from torch import Tensor
 
 from fasterattn._core import checks
-from fasterattn._core.fx import has_proxy, leaf, record
+from fasterattn._core.fx import REFUSALS, leaf, recorded
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional import routes
 from fasterattn._functional.normalise import Packing
@@ -120,13 +120,15 @@ def attention(
         "alibi_slopes": alibi_slopes, "sinks": sinks, "dropout_p": dropout_p,
         "indices": indices, "index_block_size": index_block_size,
     }  # fmt: skip
-    if not type(query) is type(key) is type(value) is Tensor and has_proxy(query, key, value):
-        return record(
-            attention, query, key, value, **options, return_lse=return_lse, backend=backend
-        )
-    if return_lse is False or not checks.flag("return_lse", return_lse):
-        return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
-    output, lse = routes.run(routes.OUTPUT_AND_LSE, query, key, value, backend, options)
+    try:
+        if return_lse is False or not checks.flag("return_lse", return_lse):
+            return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
+        output, lse = routes.run(routes.OUTPUT_AND_LSE, query, key, value, backend, options)
+    except REFUSALS:  # as `leaf` would, but with no call in between
+        options |= {"return_lse": return_lse, "backend": backend}
+        if (proxy := recorded(attention, query, key, value, **options)) is None:
+            raise
+        return proxy
     return output, lse
 
 

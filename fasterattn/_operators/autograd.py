@@ -14,6 +14,7 @@ from fasterattn._operators import library, saving
 from fasterattn._operators.algebra import total_of
 from fasterattn._operators.differentiable import (
     Rules,
+    constant,
     differentiable,
     may_be_differentiated,
     without_derivative,
@@ -177,3 +178,4 @@ _backward = differentiable(
     ),
 )
 without_derivative(library.inference, lambda *inputs: library.attention(*inputs)[0])
+constant(library.top_k_indices, library.top_k_indices_for_onnx)

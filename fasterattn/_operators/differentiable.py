@@ -101,6 +101,18 @@ def without_derivative(op: Any, otherwise: Callable[..., Any]) -> None:
     _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
 
 
+def constant(op: Any, for_onnx: Callable[..., Any]) -> None:
+    """For an operator whose result has no derivative. `for_onnx` is as in `Rules`."""
+
+    def autograd_kernel(keys: Any, *inputs: Any) -> Any:
+        if torch_internals.is_exporting_to_onnx():
+            return for_onnx(*inputs)
+        return torch_internals.below_autograd(op, keys)(*inputs)
+
+    if torch_internals.HAS_DISPATCH_INTERNALS:
+        _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+
+
 def _needs_derivative(inputs: Sequence[Any]) -> bool:
     tensors = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):

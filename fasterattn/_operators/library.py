@@ -148,6 +148,10 @@ def _fake_top_k_indices(backend: str, *fields: Any) -> Tensor:
     return empty_top_k_indices(Problem(*fields))
 
 
+def top_k_indices_for_onnx(backend: str, *fields: Any) -> Tensor:
+    return onnx.top_k_indices(Problem(*fields))
+
+
 def define(
     name: str,
     required: list[str],

@@ -6,7 +6,6 @@ caught and raises, as it does in torch's fused kernels.
 """
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,43 +13,48 @@ from torch import Tensor
 
 from fasterattn._core.eager import is_plain
 from fasterattn._core.problem import FIELD_TYPES, Problem, Role, fields_with
-from fasterattn._core.strides import unexpanded
+from fasterattn._core.strides import span_of, unexpanded
 from fasterattn._core.torch_internals import changes_of, forward_mode_enabled
 
 # A bias is copied if it has at most this many elements, or as many as the operands. A larger one
 # is often shared by all layers, and a copy for each would take more memory than all else.
 _MOST_COPIED_ELEMENTS = 2**20
 
-_KINDS = list(FIELD_TYPES.values())
-_TENSORS = [n for n, kind in enumerate(_KINDS) if kind in (Tensor, Tensor | None)]
-_SCALARS = [n for n in range(len(_KINDS)) if n not in _TENSORS]
-_tensors_of, _scalars_of = itemgetter(*_TENSORS), itemgetter(*_SCALARS)
-_in_field_order = itemgetter(*map((_TENSORS + _SCALARS).index, range(len(_KINDS))))
-_COUNT = len(_TENSORS)
-
-_OPTIONS = [(place, Problem._fields[n]) for place, n in enumerate(_TENSORS)][3:]
+_OPERANDS = 3
+_OPTIONS = [n for n, kind in enumerate(FIELD_TYPES.values()) if kind == Tensor | None]
 _DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
 _OUT_OF_REACH = ("seed", *(name for name in Problem._fields if name.startswith("tile_")))
 
+with torch.inference_mode(False):
+    _NO_MEMORY = torch.empty(0, device="cpu")
+
 
 def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
-    ctx.scalars, tensors = _scalars_of(problem), [*_tensors_of(problem), *others]
-    for place, name in _OPTIONS:
-        if tensors[place] is not None:
-            tensors[place] = _lasting(name, tensors[place], problem)
-    ctx.save_for_backward(*tensors)
+    ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
+    ctx.places = places = []
+    tensors = [*problem[:_OPERANDS]]
+    for place in _OPTIONS:
+        if (option := fields[place]) is not None:
+            tensors.append(_lasting(Problem._fields[place], option, problem))
+            places.append(place)
+            fields[place] = None
+    ctx.save_for_backward(*tensors, *others)
 
 
 def restore(ctx: Any) -> tuple[Problem, Sequence[Any]]:
     """What `save` was given."""
-    tensors = ctx.saved_tensors
-    return Problem._make(_in_field_order(tensors[:_COUNT] + ctx.scalars)), tensors[_COUNT:]
+    tensors, fields, count = ctx.saved_tensors, ctx.fields.copy(), _OPERANDS
+    fields[:count] = tensors[:count]
+    for place in ctx.places:
+        fields[place] = tensors[count]
+        count += 1
+    return Problem._make(fields), tensors[count:]
 
 
 def watched(ctx: Any, result: Tensor) -> Tensor:
     """What to save for a plain `result` that goes to the caller. Ask `was_changed` before use."""
     ctx.watcher = watcher = result.detach()  # it counts the changes, and holds no memory
-    watcher.data = result.new_empty(0)
+    watcher.data = _NO_MEMORY
     return result.data
 
 
@@ -70,25 +74,30 @@ def _lasting(name: str, option: Tensor, problem: Problem) -> Tensor:
         return option.clone() if option.is_inference() else option
     if name not in _DIFFERENTIABLE:
         return _compact_copy(option)
+    if not _is_worth_copying(option, problem):
+        return option
     if option.requires_grad or not is_plain((option,)):
-        if not _is_worth_copying(option, option, problem):
-            return option
         with torch.enable_grad(), forward_mode_enabled():  # higher derivatives pass through it
             return option.clone()
-    is_copied = _is_worth_copying(option, unexpanded(option), problem)
-    return _compact_copy(option) if is_copied else option
+    return _compact_copy(option)
 
 
-def _is_worth_copying(option: Tensor, copied: Tensor, problem: Problem) -> bool:
+def _is_worth_copying(option: Tensor, problem: Problem) -> bool:
     # `is True` takes a symbolic size for too large, and so puts no condition on a graph's lengths.
-    return (
-        (copied.numel() <= _MOST_COPIED_ELEMENTS) is True
-        or (copied.numel() <= sum(operand.numel() for operand in problem[:3])) is True
-        or option.is_inference()
-    )
+    if (option.numel() <= _MOST_COPIED_ELEMENTS) is True or option.is_inference():
+        return True
+    stays_compact = not option.requires_grad and is_plain((option,))
+    size = (unexpanded(option) if stays_compact else option).numel()
+    return (size <= _MOST_COPIED_ELEMENTS) is True or (
+        size <= sum(operand.numel() for operand in problem[:_OPERANDS])
+    ) is True
 
 
 def _compact_copy(tensor: Tensor) -> Tensor:
-    """Expanded axes stay expanded."""
+    """Expanded axes stay expanded, and overlapping ones overlap."""
+    if tensor.is_contiguous():
+        return tensor.clone()
     stored = unexpanded(tensor)
-    return tensor.clone() if stored is tensor else stored.clone().expand(tensor.shape)
+    if is_plain((stored,)) and (span := span_of(stored)) < stored.numel():
+        return stored.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return stored.clone().expand(tensor.shape)

@@ -1,4 +1,4 @@
-"""The derivatives of the weights, in plain PyTorch: they are in memory, so no block is recomputed."""
+"""The derivatives of the weights, in plain PyTorch: they are in memory, and need no blocks."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -161,6 +161,15 @@ def test_packed_sequences(derivative, more, small_blocks):
     agree(derivative, fasterattn.varlen_attention, inputs, options)
 
 
+@pytest.mark.parametrize("derivative", SECOND)
+def test_keys_that_are_chosen_on_the_way(derivative):
+    def call(query, key, value, backend):
+        chosen = fasterattn.top_k_indices(query, key, 3, backend=backend)
+        return attention(query, key, value, indices=chosen, backend=backend)
+
+    agree(derivative, call, grouped(), {})
+
+
 @pytest.mark.parametrize("derivative", [penalty, tangents])
 def test_each_target(target, derivative):
     inputs = target.place(operands(9, heads=1, size=4))
@@ -305,11 +314,10 @@ def test_a_switched_model(derivative, switch, kernel_calls):
 
 def test_no_graph_holds_a_matrix_of_scores():
     inputs, sizes = operands(64, heads=1, size=2), []
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: sizes.append(x.numel()) or x, lambda x: x
-    ):
-        with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(
-                attention(*map(forward_ad.make_dual, leaves(inputs), inputs))
-            ).tangent
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda x: sizes.append(x.numel()) or x, torch.clone
+    )
+    with hooks, forward_ad.dual_level():
+        output = attention(*map(forward_ad.make_dual, leaves(inputs), inputs))
+        tangent = forward_ad.unpack_dual(output).tangent
     assert tangent.requires_grad and 0 < max(sizes) < 64 * 64

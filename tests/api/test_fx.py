@@ -12,6 +12,7 @@ import fasterattn
 from fasterattn import layers
 
 SPARSE, STARTS = fasterattn.SparseMask.longformer(6, 1), offsets(1, 1)
+FIXED = torch.randn(3, 2, 6, 8).unbind()
 CALLS = {
     "attention": lambda x: fasterattn.attention(x, x, x, mask=SPARSE, top_k=x.shape[1] // 2),
     "lse": lambda x: fasterattn.attention(x, x, x, window=(1, None), return_lse=True)[1],
@@ -22,6 +23,10 @@ CALLS = {
     "self_attention": lambda x: fasterattn.self_attention(x, x, x)[1],
     "masked": lambda x: fasterattn.masked_self_attention(x, x, x, torch.eye(6))[0],
     "sparse_attention": lambda x: fasterattn.sparse_attention(x, x, x, 0.5),
+    "only-a-mask": lambda x: fasterattn.scaled_dot_product_attention(*FIXED, x[..., :6] > 0),
+    "only-a-side": lambda x: fasterattn.attention(*FIXED, window=(x.shape[0], 0)),
+    "only-a-number": lambda x: fasterattn.attention_weights(*FIXED[:2], top_k=x.shape[0]),
+    "indices": lambda x: fasterattn.attention(x, x, x, indices=fasterattn.top_k_indices(x, x, 2)),
     "positional_encoding": lambda x: x + layers.positional_encoding(x.shape[1], 8),
 }
 
@@ -52,3 +57,12 @@ def test_layers(kernel_calls):
         kernel_calls.clear()
         assert_close(symbolic_trace(module)(*inputs), expected)
         assert kernel_calls
+
+
+def test_a_layer_with_a_sparse_mask():
+    class Local(layers.DecoderLayer):
+        def forward(self, x):
+            return super().forward(x, x, SPARSE, SPARSE)
+
+    module, x = Local(8, 2, 8).eval(), torch.randn(2, 6, 8)
+    assert_close(symbolic_trace(module)(x), module(x))

@@ -92,7 +92,7 @@ class Switched(torch.nn.Module):
 
     def forward(self, x, padding):
         x = self.own(x)
-        return self.converted(x, x, x, padding)
+        return *self.converted(x, x, x, padding), top_k_indices(x, x, 2)
 
 
 def tokens(length):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 
 import pytest
 import torch
@@ -161,6 +162,27 @@ def test_a_copy_keeps_expanded_axes_expanded(kernel_calls):
     gradient(lambda x: attention(x, x, x, **options).sum(), x)
     _, problem = kernel_calls[-1]
     assert [x.untyped_storage().nbytes() for x in problem[3:5]] == [mask.nbytes, bias.nbytes]
+
+
+def test_a_copy_keeps_overlapping_axes_overlapping(kernel_calls):
+    x, diagonals = torch.randn(1, 2, 6, 4), torch.rand(14) < 0.7
+    mask = diagonals[3:].as_strided((6, 6), (1, 1))
+    found = gradient(lambda x: attention(x, x, x, mask=mask).sum(), x)
+    assert kernel_calls[-1][1].mask.untyped_storage().nbytes() == 11
+    assert_close(found, gradient(lambda x: attention(x, x, x, mask=mask.contiguous()).sum(), x))
+
+
+def test_checkpointing_frees_the_output_and_the_mask(kernel_calls):
+    def loss(x):
+        output = attention(x, x, x, mask=x[0, 0, :, 0] > 0)
+        storages.extend(
+            weakref.ref(t.untyped_storage()) for t in (output, kernel_calls.pop()[1].mask)
+        )
+        return output.sum()
+
+    storages = []
+    result = checkpoint(loss, torch.randn(1, 2, 6, 4, requires_grad=True), use_reentrant=False)
+    assert result.grad_fn is not None and [storage() for storage in storages] == [None, None]
 
 
 def test_a_large_bias_is_not_copied_and_so_must_not_change(monkeypatch, kernel_calls):

@@ -4,16 +4,18 @@ import warnings
 
 import pytest
 import torch
-from support.inputs import offsets, operands
+from support.inputs import DTYPES, dtype_name, offsets, operands, some_indices
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fasterattn
-from fasterattn import attention
+from fasterattn import attention, top_k_indices
 from fasterattn._core.problem import Problem, Saved
-from fasterattn._operators import library
+from fasterattn._operators import higher_order, library
+from fasterattn.backends import cpu
 from fasterattn.testing import _verify
 
 assert_close = torch.testing.assert_close
@@ -52,17 +54,23 @@ OPTIONS = {
     },
     "dropout": lambda: {"dropout_p": 0.5},
     "sparse": lambda: {"mask": fasterattn.SparseMask.documents([4, 5])},
+    "indices": lambda: {"indices": some_indices(3, 9, 3, blocks=5), "index_block_size": 2},
+    "saved-keys": lambda: {"top_k": 3, "causal": True},
 }
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_opcheck(name):
     problem = problem_of(**OPTIONS[name]())
+    if name == "saved-keys":
+        problem = cpu.with_room_for_kept_keys(problem)
+    if problem.seed is None:
+        ranked = problem._replace(value=problem.key, top_k=4, sinks=None, saved_keys=None)
+        torch.library.opcheck(library.top_k_indices, ("cpu", *ranked))
     torch.library.opcheck(library.attention, ("cpu", *problem))
     if problem.seed is None:
-        torch.library.opcheck(
-            library.weights, ("cpu", *problem._replace(value=problem.key.detach()))
-        )
+        weighed = problem._replace(value=problem.key.detach(), saved_keys=None)
+        torch.library.opcheck(library.weights, ("cpu", *weighed))
     fields = [field.detach() if isinstance(field, torch.Tensor) else field for field in problem]
     output, lse, _, statistics = library.attention("cpu", *fields)
     grads = torch.randn_like(output), torch.randn_like(lse), problem.bias is not None
@@ -71,6 +79,56 @@ def test_opcheck(name):
     )
     torch.library.opcheck(library.attention_backward, ("cpu", *arguments))
     torch.library.opcheck(library.inference, ("cpu", *fields))
+
+
+def test_opcheck_of_the_higher_derivatives():
+    problem = problem_of(top_k=3, indices=some_indices(9, 4, blocks=9))
+    direction = torch.randn(problem.query.numel(), requires_grad=True)
+    flags = [True, False, False, False, False], [True, True]
+    torch.library.opcheck(higher_order.operator, ("cpu", "f", direction, *flags, *problem))
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+    "strided-features": lambda x: x.mT.contiguous().mT,
+    "expanded": lambda x: x[:1].expand(x.shape),
+    "sliced": lambda x: x[:, :, ::2],
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype"),
+    [*zip(LAYOUTS, DTYPES[::-1], strict=True), ("transposed", torch.bfloat16)],
+    ids=str,
+)
+def test_fake_results_are_laid_out_as_the_real_ones(target, layout, dtype):
+    target.require(dtype=dtype)
+
+    def results(query, key, value, bias):
+        given = {"query": query, "key": key, "value": value, "bias": bias}
+        problem, backend = _verify._describe(given), target.backend
+        forward = library.attention(backend, *problem)
+        arguments = problem, library.saved_of(forward), forward[0], None, True
+        return [
+            (
+                x.shape,
+                x.dtype,
+                [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1],
+            )
+            for x in (
+                *forward,
+                *library.attention_backward(backend, *library.backward_arguments(*arguments)),
+                *library.weights(backend, *problem._replace(value=key)),
+                library.inference(backend, *problem),
+            )
+        ]
+
+    inputs = operands(3, 5, batch=2, key_heads=1, value_size=8, dtype=dtype)
+    inputs = target.place(tuple(map(LAYOUTS[layout], inputs)))
+    inputs += (target.place(torch.randn(inputs[1].shape[2], dtype=torch.float16)),)
+    with FakeTensorMode() as mode:
+        fake = results(*map(mode.from_tensor, inputs))
+    assert fake == results(*inputs)
 
 
 @pytest.mark.parametrize("top_k", [None, 3])
@@ -107,7 +165,23 @@ def test_inductor_with_dynamic_shapes(top_k, kernel_calls):
         kernel_calls.clear()
 
 
+def test_inductor_chooses_keys_at_every_length(kernel_calls):
+    def function(query, key, value):
+        return attention(query, key, value, indices=top_k_indices(query * 2, key, 5, causal=True))
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for length, batch in ((9, 2), (70, 5), (4, 7)):
+        inputs = transposed(length, batch)
+        with torch.compiler.set_stance("default" if length == 9 else "fail_on_recompile"):
+            ours = with_grads(compiled, *inputs)
+        assert [name for name, _ in kernel_calls[-3:]] == ["top_k_indices", "forward", "backward"]
+        assert_close(ours, with_grads(function, *inputs), check_stride=True)
+        kernel_calls.clear()
+
+
 SPARSE = fasterattn.SparseMask.longformer(9, 2)
+LISTED = some_indices(9, 3, blocks=5)
 TRACED = {
     "dropout": lambda q, k, v: attention(q, k, v, dropout_p=0.4),
     "lse-and-sinks": lambda q, k, v: sum(
@@ -119,6 +193,12 @@ TRACED = {
     "sparse": lambda q, k, v: attention(q, k, v, mask=SPARSE),
     "weights": lambda q, k, v: fasterattn.attention_weights(q, k, causal=True, top_k=3) @ v,
     "weight-rows": lambda q, k, v: fasterattn.attention_weights(q, k, rows=slice(2, 4)) @ v,
+    "indices": lambda q, k, v: attention(q, k, v, indices=LISTED, index_block_size=2, top_k=3),
+    "listed-weights": lambda q, k, v: fasterattn.attention_weights(q, k, indices=LISTED) @ v,
+    "chosen": lambda q, k, v: attention(q, k, v, indices=top_k_indices(q, k, 3, causal=True)),
+    "chosen-on-the-reference": lambda q, k, v: attention(
+        q, k, v, indices=top_k_indices(q, k, 3, backend="reference"), backend="reference"
+    ),
     "packed": lambda q, k, v: fasterattn.varlen_attention(
         *(x[0].transpose(0, 1) for x in (q, k, v)), offsets(4, 5), offsets(6, 3), causal=True
     ),
@@ -184,6 +264,22 @@ def test_vmap_of_values_and_gradients(in_dims, bias_batch, argnums, kernel_calls
     assert {name for name, _ in kernel_calls} == {"forward", "backward", "weights"}
 
 
+@pytest.mark.parametrize("in_dims", [(0, 0), (0, None), (None, 1)], ids=str)
+@pytest.mark.parametrize("list_batch", [1, 2])
+def test_vmap_over_lists_of_keys(in_dims, list_batch, kernel_calls):
+    def loss(backend, x, indices):
+        chosen = top_k_indices(x, x.cos(), 2, indices=indices, backend=backend)
+        weights = fasterattn.attention_weights(x, x, indices=indices, backend=backend)
+        output = attention(x, x, x, indices=chosen, backend=backend)
+        return output.square().sum() + weights.square().sum(), chosen
+
+    samples = torch.randn(4, 2, 3, 9, 8).double(), some_indices(4, list_batch, 1, 9, 4, blocks=9)
+    inputs = [x[0] if d is None else x.movedim(0, d) for x, d in zip(samples, in_dims, strict=True)]
+    mapped = torch.vmap(torch.func.grad(loss, 1, has_aux=True), (None, *in_dims))
+    assert_close(mapped("cpu", *inputs), mapped("reference", *inputs))
+    assert {name for name, _ in kernel_calls} == {"forward", "backward", "weights", "top_k_indices"}
+
+
 def test_vmap_randomness():
     query, key, value = operands(9)
 
@@ -216,6 +312,9 @@ def test_meta_tensors(backend):
     output, lse = attention(*inputs, dropout_p=0.1, return_lse=True, backend=backend)
     assert (output.shape, lse.shape, output.device.type) == ((1, 2, 5, 3), (1, 2, 5), "meta")
     assert [g.shape for g in torch.autograd.grad(output.sum(), inputs)] == [x.shape for x in inputs]
+    chosen = top_k_indices(*inputs[:2], 4, backend=backend)
+    assert (chosen.shape, chosen.dtype) == ((1, 2, 5, 4), torch.int32)
+    assert attention(*inputs, indices=chosen, backend=backend).shape == output.shape
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "bias", "output_grad"])
@@ -263,23 +362,29 @@ class Causal(torch.nn.Module):
         return attention(query, key, value, causal=True)
 
 
+class Chosen(torch.nn.Module):
+    def forward(self, query, key, value):
+        return attention(query, key, value, indices=top_k_indices(query, key, 3))
+
+
 TRACERS = {
-    "make_fx": lambda inputs: make_fx(Causal())(*inputs),
-    "make_fx-fake": lambda inputs: make_fx(Causal(), tracing_mode="fake")(*inputs),
-    "make_fx-pre-dispatch": lambda inputs: make_fx(Causal(), pre_dispatch=True)(*inputs),
-    "jit": lambda inputs: torch.jit.trace(Causal(), inputs),
-    "export": lambda inputs: torch.export.export(Causal(), inputs).module(),
-    "functionalize": lambda inputs: torch.func.functionalize(Causal()),
+    "make_fx": lambda module, inputs: make_fx(module)(*inputs),
+    "make_fx-fake": lambda module, inputs: make_fx(module, tracing_mode="fake")(*inputs),
+    "make_fx-pre-dispatch": lambda module, inputs: make_fx(module, pre_dispatch=True)(*inputs),
+    "jit": lambda module, inputs: torch.jit.trace(module, inputs),
+    "export": lambda module, inputs: torch.export.export(module, inputs).module(),
+    "functionalize": lambda module, inputs: torch.func.functionalize(module),
 }
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_trace_records_the_call_and_not_its_result(tracer):
+@pytest.mark.parametrize("module", [Causal(), Chosen()], ids=["causal", "chosen"])
+def test_a_trace_records_the_call_and_not_its_result(tracer, module):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        traced = TRACERS[tracer](operands(9))
+        traced = TRACERS[tracer](module, operands(9))
     others = operands(9)
-    assert torch.equal(traced(*others), Causal()(*others))
+    assert torch.equal(traced(*others), module(*others))
 
 
 @pytest.mark.parametrize("strict", [False, True])

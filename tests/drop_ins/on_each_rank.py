@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from drop_ins import dtensors
 from drop_ins.agreement import assert_agrees, watching_kernels
+from torch.autograd import forward_ad
 
 import fasterattn
 from fasterattn.distributed import sequence_parallel_attention
@@ -55,6 +56,31 @@ def matches_one_process(
     )
     found = [deviation(*result) for result in results]
     assert all(each.passes for each in found), found
+
+
+def has_every_derivative():
+    lengths = (4, 7, 2)[: dist.get_world_size()]
+    whole = torch.randn(1, HEADS, sum(lengths), 4, dtype=torch.float64)
+
+    def derivatives(function, x):
+        def attend(x):
+            return function(x, x.cos(), x, causal=True, top_k=3).sin()
+
+        leaf = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(attend(leaf).sum(), leaf, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope.square().sum(), leaf)
+        gradient = torch.func.grad(lambda x: attend(x).sum())
+        return curvature, *(torch.func.jvp(f, (x,), (x.exp(),))[1] for f in (attend, gradient))
+
+    def mine(x):
+        return x.split(lengths, -2)[dist.get_rank()].clone()
+
+    expected = derivatives(functools.partial(fasterattn.attention, backend="reference"), whole)
+    found = derivatives(sequence_parallel_attention, mine(whole))
+    torch.testing.assert_close(found, [mine(x) for x in expected])
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="whether key has a tangent"):
+        key = forward_ad.make_dual(whole, whole) if dist.get_rank() else whole
+        sequence_parallel_attention(whole, key, whole)
 
 
 def in_a_subgroup():
@@ -141,6 +167,7 @@ CHECKS = {
     "rank-5": _matching(batch=(2, 3)),
     "empty-slice": _matching(lengths=(0, 17, 4), causal=True),
     "cross-attention": _matching(key_lengths=(5, 1, 30)),
+    "derivatives": has_every_derivative,
     "dropout": heads_drop_different_weights,
     "errors": every_rank_gets_the_same_error,
     "ddp": converted_model_trains_under_ddp,
