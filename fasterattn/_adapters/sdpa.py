@@ -10,6 +10,7 @@ from fasterattn._adapters.common import check_ungrouped, head_count
 from fasterattn._adapters.jagged import jagged_attention
 from fasterattn._core import checks
 from fasterattn._core.fx import REFUSALS, recorded
+from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import autocast
@@ -87,9 +88,13 @@ def run(
 
     mask, bias, query_offset = None, None, 0
     if attn_mask is not None:
-        if type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
+        if not isinstance(attn_mask, Tensor):
+            if not isinstance(attn_mask, SparseMask):
+                checks.check_tensor("attn_mask", attn_mask)
+            mask = attn_mask
+        elif type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv"):
             query_offset, is_causal = _causal_bias_offset(attn_mask, query, key, is_causal), True
-        elif not isinstance(attn_mask, Tensor) or attn_mask.dtype is torch.bool:
+        elif attn_mask.dtype is torch.bool:
             mask = attn_mask
         else:
             bias = _additive(attn_mask, query)
@@ -103,7 +108,13 @@ def run(
         if name not in _TORCH_NAMES:
             raise
         raise type(error)(f"{_TORCH_NAMES[name]} {rest}") from None
-    return output.squeeze(0) if added_batch else output
+    if added_batch:
+        return output.squeeze(0).contiguous()
+    if output.is_contiguous() is True:  # a proxy of torch.fx has no truth value
+        return output
+    if _torch_fuses(query, key, value, attn_mask, dropout_p, enable_gqa):
+        return output
+    return output.contiguous()  # as from torch's math backend: callers `view` it
 
 
 def _have_equal_heads(query: Any, key: Any, value: Any) -> bool:
@@ -114,6 +125,20 @@ def _have_equal_heads(query: Any, key: Any, value: Any) -> bool:
         return False
     q, k, v = query.shape, key.shape, value.shape
     return len(q) == len(k) == len(v) > 2 and q[-3] == k[-3] == v[-3]
+
+
+def _torch_fuses(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: float, enable_gqa: bool
+) -> bool:
+    """Whether torch has a fused kernel for the call, and so lays its output out like the query."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    if not (enable_gqa or q[1] == k[1]) or query.stride(3) != 1:
+        return False
+    if type(attn_mask) is Tensor and (attn_mask.requires_grad or attn_mask.dim() not in (2, 4)):
+        return not query.is_cpu
+    return (q[3] == v[3] and not dropout_p) or not query.is_cpu
 
 
 def _grouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,8 @@ CALLS = {
     "masked": lambda x: fasterattn.masked_self_attention(x, x, x, torch.eye(6))[0],
     "sparse_attention": lambda x: fasterattn.sparse_attention(x, x, x, 0.5),
     "only-a-mask": lambda x: fasterattn.scaled_dot_product_attention(*FIXED, x[..., :6] > 0),
+    "only-a-bias": lambda x: fasterattn.scaled_dot_product_attention(*FIXED, x[..., :6]),
+    "only-a-scale": lambda x: fasterattn.scaled_dot_product_attention(*FIXED, scale=x.shape[0]),
     "only-a-side": lambda x: fasterattn.attention(*FIXED, window=(x.shape[0], 0)),
     "only-a-number": lambda x: fasterattn.attention_weights(*FIXED[:2], top_k=x.shape[0]),
     "indices": lambda x: fasterattn.attention(x, x, x, indices=fasterattn.top_k_indices(x, x, 2)),

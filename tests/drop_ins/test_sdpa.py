@@ -100,9 +100,30 @@ def test_autocast_casts_operands_and_mask(kernel_calls):
     assert torch.equal(output, ours(*(x.bfloat16() for x in inputs)))
 
 
-def test_output_follows_the_querys_layout():
-    query, key, value = (x.transpose(1, 2) for x in operands((2, 9, 4, 8), (2, 13, 4, 8)))
-    assert ours(query, key, value).transpose(1, 2).is_contiguous()
+LAYOUTS = {
+    "fused": lambda x: (x, x, x),
+    "fused-mask": lambda x: (x, x, x, torch.randn(5, 5)),
+    "fused-groups": lambda x: (x, x[:, :2], x[:, :2], None, 0.0, False, None, True),
+    "rank-3": lambda x: (x[0], x[0], x[0]),
+    "rank-3-groups": lambda x: (x[0], x[0, :2], x[0, :2], None, 0.0, False, None, True),
+    "rank-5": lambda x: (x[None], x[None], x[None]),
+    "shared-batch": lambda x: (x, x[:1], x[:1]),
+    "shared-head": lambda x: (x, x[:, :1], x[:, :1]),
+    "narrow-values": lambda x: (x, x, x[..., :3]),
+    "strided-features": lambda x: (x[..., ::2],) * 3,
+    "rank-3-mask": lambda x: (x, x, x, torch.randn(4, 5, 5)),
+    "learned-mask": lambda x: (x, x, x, torch.randn(5, 5, requires_grad=True)),
+    "dropout": lambda x: (x, x, x, None, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_output_has_torchs_strides_and_so_its_views(name):
+    names = inspect.signature(ours).parameters
+    given = dict(zip(names, LAYOUTS[name](torch.randn(2, 5, 4, 8).transpose(1, 2)), strict=False))
+    assert (
+        ours(**given).stride() == torch.nn.functional.scaled_dot_product_attention(**given).stride()
+    )
 
 
 def test_meta_tensors():
