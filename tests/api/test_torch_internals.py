@@ -101,8 +101,15 @@ def test_calls_take_the_public_route_without(hidden):
             autocast,
         ):
             torch.testing.assert_close(run("cpu"), run("reference"))
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jvp(lambda x: loss(x, bias, "cpu"), (query,), (key,))
+
+        def tangent(backend):
+            return torch.func.jvp(lambda x: loss(x, bias, backend), (query,), (key,))
+
+        if torch_internals.HAS_DISPATCH_INTERNALS:
+            torch.testing.assert_close(tangent("cpu"), tangent("reference"))
+        else:
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                tangent("cpu")
         with pytest.raises(RuntimeError, match="no"):
             torch_internals.assert_on_device(torch.tensor(False), "no")
         print("done")
