@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from support.inputs import DTYPES, dtype_name, offsets, operands, some_indices
+from support.inputs import DTYPES, offsets, operands, some_indices
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
