@@ -1,44 +1,103 @@
-"""Keeps a `Problem` and its results on an autograd context until the backward pass.
+"""Keeps a `Problem` and its results on an autograd context, as they were at the time of the call.
 
-Every tensor goes through `save_for_backward`, so that in-place changes are caught, and so that
-checkpointing and offloading see it.
+Every tensor goes through `save_for_backward`, so that checkpointing and offloading see it. The
+caller may change a result or an option in place. A change to an operand, or to a large bias, is
+caught and raises, as it does in torch's fused kernels.
 """
 
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import FIELD_TYPES, Problem, Saved
-from fasterattn._core.torch_internals import changes_of
-from fasterattn._operators.library import attention, saved_of
+from fasterattn._core.problem import FIELD_TYPES, Problem, Role, fields_with
+from fasterattn._core.strides import span_of, unexpanded
+from fasterattn._core.torch_internals import changes_of, forward_mode_enabled
 
-_KINDS = list(FIELD_TYPES.values())
-_TENSORS = [n for n, kind in enumerate(_KINDS) if kind in (Tensor, Tensor | None)]
-_SCALARS = [n for n in range(len(_KINDS)) if n not in _TENSORS]
-_tensors_of, _scalars_of = itemgetter(*_TENSORS), itemgetter(*_SCALARS)
-_in_field_order = itemgetter(*map((_TENSORS + _SCALARS).index, range(len(_KINDS))))
+# A bias is copied if it has at most this many elements, or as many as the operands. A larger one
+# is often shared by all layers, and a copy for each would take more memory than all else.
+_MOST_COPIED_ELEMENTS = 2**20
 
+_OPERANDS = 3
+_OPTIONS = [n for n, kind in enumerate(FIELD_TYPES.values()) if kind == Tensor | None]
+_DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
+_OUT_OF_REACH = ("seed", *(name for name in Problem._fields if name.startswith("tile_")))
 
-def save(ctx: Any, problem: Problem, saved: Saved) -> None:
-    ctx.scalars, ctx.output_alias = _scalars_of(problem), None
-    output, residual, statistics = saved
-    # The caller may change a 16-bit output in place.
-    if residual is not None and is_plain((output,)):
-        # This alias sees that, and holds no memory.
-        ctx.output_alias = alias = output.detach()
-        output, alias.data = output.data, output.new_empty(0)
-    elif residual is not None:
-        output = output.clone()  # nothing can watch a traced or wrapped tensor
-    ctx.save_for_backward(output, residual, statistics, *_tensors_of(problem))
+with torch.inference_mode(False):
+    _NO_MEMORY = torch.empty(0, device="cpu")
 
 
-def restore(ctx: Any) -> tuple[Problem, Saved]:
-    tensors = ctx.saved_tensors
-    problem, saved = Problem._make(_in_field_order(tensors[3:] + ctx.scalars)), Saved(*tensors[:3])
-    if ctx.output_alias is not None and changes_of(ctx.output_alias) != 0:
-        with torch.no_grad():
-            saved = saved_of(attention(ctx.backend, *problem))
-    return problem, saved
+def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
+    ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
+    ctx.places = places = []
+    tensors = [*problem[:_OPERANDS]]
+    for place in _OPTIONS:
+        if (option := fields[place]) is not None:
+            tensors.append(_lasting(Problem._fields[place], option, problem))
+            places.append(place)
+            fields[place] = None
+    ctx.save_for_backward(*tensors, *others)
+
+
+def restore(ctx: Any) -> tuple[Problem, Sequence[Any]]:
+    """What `save` was given."""
+    tensors, fields, count = ctx.saved_tensors, ctx.fields.copy(), _OPERANDS
+    fields[:count] = tensors[:count]
+    for place in ctx.places:
+        fields[place] = tensors[count]
+        count += 1
+    return Problem._make(fields), tensors[count:]
+
+
+def watched(ctx: Any, result: Tensor) -> Tensor:
+    """What to save for a plain `result` that goes to the caller. Ask `was_changed` before use."""
+    ctx.watcher = watcher = result.detach()  # it counts the changes, and holds no memory
+    watcher.data = _NO_MEMORY
+    return result.data
+
+
+def watched_or_copied(ctx: Any, result: Tensor) -> Tensor:
+    """Nothing can watch a traced or wrapped tensor."""
+    return watched(ctx, result) if is_plain((result,)) else result.clone()
+
+
+def was_changed(ctx: Any) -> bool:
+    watcher = getattr(ctx, "watcher", None)
+    return watcher is not None and changes_of(watcher) != 0
+
+
+def _lasting(name: str, option: Tensor, problem: Problem) -> Tensor:
+    """`option`, or a copy of it that the caller cannot change and that autograd can save."""
+    if name in _OUT_OF_REACH:
+        return option.clone() if option.is_inference() else option
+    if name not in _DIFFERENTIABLE:
+        return _compact_copy(option)
+    if not _is_worth_copying(option, problem):
+        return option
+    if option.requires_grad or not is_plain((option,)):
+        with torch.enable_grad(), forward_mode_enabled():  # higher derivatives pass through it
+            return option.clone()
+    return _compact_copy(option)
+
+
+def _is_worth_copying(option: Tensor, problem: Problem) -> bool:
+    # `is True` takes a symbolic size for too large, and so puts no condition on a graph's lengths.
+    if (option.numel() <= _MOST_COPIED_ELEMENTS) is True or option.is_inference():
+        return True
+    stays_compact = not option.requires_grad and is_plain((option,))
+    size = (unexpanded(option) if stays_compact else option).numel()
+    return (size <= _MOST_COPIED_ELEMENTS) is True or (
+        size <= sum(operand.numel() for operand in problem[:_OPERANDS])
+    ) is True
+
+
+def _compact_copy(tensor: Tensor) -> Tensor:
+    """Expanded axes stay expanded, and overlapping ones overlap."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    stored = unexpanded(tensor)
+    if is_plain((stored,)) and (span := span_of(stored)) < stored.numel():
+        return stored.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return stored.clone().expand(tensor.shape)
