@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._core import held_numbers
 from fasterattn._core.problem import Problem, score_dtype
+from fasterattn._core.torch_internals import assert_on_device
 
 FLOAT_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 # Beyond any length, and small enough that sums of positions stay inside an int64.
 LARGEST_INDEX = 2**60
+_INTEGERS = (numbers.Integral, torch.SymInt)
+_REALS = (numbers.Real, torch.SymInt, torch.SymFloat)
 LEARNED_SLOPES = (
     "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass learned "
     "slopes through bias"
@@ -50,12 +54,22 @@ def check_broadcasts(name: str, shape: Sequence[int], scores_shape: Sequence[int
 
 def integer(name: str, value: Any, least: int | None = None) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an int, got {value!r}")
-        value = int(value)
+        number = held_numbers.read(name, value)
+        if isinstance(number, bool) or not isinstance(number, _INTEGERS):
+            raise TypeError(f"{name} must be an int, got {held_numbers.shown(value)}")
+        if torch.compiler.is_compiling() and held_numbers.is_holder(value):
+            return _unknown_integer(name, torch.as_tensor(value), number, least)
+        value = int(number)
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return value
+
+
+def _unknown_integer(name: str, holder: Tensor, number: Any, least: int | None) -> int:
+    """A graph checks it when it runs. The bounds let a tracer settle our comparisons before."""
+    least = -LARGEST_INDEX if least is None else least
+    assert_on_device(holder.long() >= least, f"{name} must be at least {least}")
+    return torch.sym_min(torch.sym_max(number, least), LARGEST_INDEX)
 
 
 def count(name: str, value: Any, least: int) -> int:
@@ -66,9 +80,10 @@ def count(name: str, value: Any, least: int) -> int:
 
 def finite(name: str, value: Any) -> float:
     if type(value) is not float and not isinstance(value, torch.SymFloat):
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        value = float(value)
+        number = value if type(value) is int else held_numbers.read(name, value)
+        if isinstance(number, bool) or not isinstance(number, _REALS):
+            raise TypeError(f"{name} must be a number, got {held_numbers.shown(value)}")
+        value = float(number)
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
     return value
@@ -89,9 +104,11 @@ def positive(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return value
+    if isinstance(value, bool):
+        return value
+    if not isinstance(held := held_numbers.read(name, value), bool):
+        raise TypeError(f"{name} must be True or False, got {held_numbers.shown(value)}")
+    return held
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:

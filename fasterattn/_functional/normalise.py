@@ -11,6 +11,8 @@ from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.row_selection import select_rows
 
+_PLAIN_NUMBERS = (float, int, bool)
+
 
 class Packing(NamedTuple):
     """The arguments of `varlen_attention` that tell its sequences apart, unchecked."""
@@ -54,7 +56,8 @@ def describe(
     elif packing is None and (left is not None or right is not None or alibi_slopes is not None):
         _check_aligned(query.shape[-2], key.shape[-2])
     seed = None
-    if dropout_p != 0.0 and (dropout_p := checks.probability("dropout_p", dropout_p)) > 0:
+    may_drop = type(dropout_p) not in _PLAIN_NUMBERS or dropout_p != 0.0
+    if may_drop and (dropout_p := checks.probability("dropout_p", dropout_p)) > 0:
         # Drawn here, outside the operator, so that compilation and checkpointing replay it.
         seed = torch.randint(2**62, (), device=query.device)
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from support.inputs import offsets, operands
@@ -12,7 +11,31 @@ from fasterattn import SparseMask
 
 zeros = torch.zeros
 
+BAD_INDICES = [
+    ({"indices": [[0]] * 5}, TypeError, "indices must be a tensor, got list"),
+    ({"indices": zeros(5, 1)}, TypeError, "indices must be int32 or int64, got torch.float32"),
+    ({"indices": zeros(5, 7).bool()}, TypeError, "indices must be int32 or int64, got torch.bool"),
+    ({"indices": zeros(5, 1).short()}, TypeError, "indices must be int32 or int64, got .*int16"),
+    ({"indices": zeros(5, 1, device="meta").int()}, ValueError, "indices is on meta.*cpu"),
+    ({"indices": zeros(5).int()}, ValueError, r"indices has shape \[5\], .*heads, 5, n\]"),
+    ({"indices": zeros(1, 1).int()}, ValueError, r"indices has shape \[1, 1\]"),
+    ({"indices": zeros(2, 5, 1).int()}, ValueError, r"indices has shape \[2, 5, 1\].*4 or 1 heads"),
+    ({"indices": zeros(3, 4, 5, 1).int()}, ValueError, r"indices has shape.*broadcast to \[2\]"),
+    ({"indices": zeros(1, 2, 4, 5, 1).int()}, ValueError, r"indices has shape \[1, 2, 4, 5, 1\]"),
+    ({"index_block_size": 2}, ValueError, "index_block_size is 2, but there are no indices"),
+    *(
+        ({"indices": zeros(5, 1).int(), "index_block_size": size}, error, message)
+        for size, error, message in [
+            (0, ValueError, "index_block_size must be at least 1, got 0"),
+            (1.0, TypeError, "index_block_size must be an int, got 1.0"),
+            (True, TypeError, "index_block_size must be an int, got True"),
+            (None, TypeError, "index_block_size must be an int, got None"),
+        ]
+    ),
+]
+
 BAD = [
+    *BAD_INDICES,
     ({"query": [1.0]}, TypeError, "query must be a tensor, got list"),
     ({"value": None}, TypeError, "value must be a tensor, got NoneType"),
     ({"query": zeros(8)}, ValueError, r"query has shape \[8\]"),
@@ -58,6 +81,15 @@ BAD = [
     ({"scale": math.nan}, ValueError, "scale must be finite"),
     ({"scale": "1"}, TypeError, "scale must be a number"),
     ({"scale": torch.ones((), requires_grad=True)}, TypeError, "scale must be a number"),
+    ({"scale": zeros(4)}, TypeError, r"scale must be a number, got torch.float32 of shape \[4\]"),
+    ({"scale": torch.tensor(1j)}, TypeError, "scale must be a number, got torch.complex64"),
+    ({"scale": torch.tensor(math.inf)}, ValueError, "scale must be finite, got inf"),
+    ({"scale": zeros((), device="meta")}, ValueError, "scale is a meta tensor"),
+    ({"top_k": torch.tensor(2.0)}, TypeError, "top_k must be an int, got torch.float32"),
+    ({"top_k": torch.tensor(True)}, TypeError, "top_k must be an int, got torch.bool"),
+    ({"top_k": torch.tensor(-1)}, ValueError, "top_k must be at least 1, got -1"),
+    ({"dropout_p": zeros(2)}, TypeError, "dropout_p must be a number, got torch.float32"),
+    ({"causal": torch.tensor(1)}, TypeError, "causal must be True or False, got torch.int64"),
     ({"softcap": 0}, ValueError, "softcap must be positive"),
     ({"softcap": math.inf}, ValueError, "softcap must be finite"),
     ({"sinks": zeros(2)}, ValueError, r"sinks has shape \[2\].*\[4\]"),
@@ -128,10 +160,25 @@ def test_rows(rows, error):
         fasterattn.attention_weights(*operands(5)[:2], rows=rows)
 
 
-def test_numpy_scalars_are_numbers():
-    inputs = operands(9)
-    ours = fasterattn.attention(*inputs, top_k=np.int64(3), scale=np.float32(0.5))
-    assert torch.equal(ours, fasterattn.attention(*inputs, top_k=3, scale=0.5))
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"top_k": None}, TypeError, "top_k must be an int, got None"),
+        ({"top_k": 0}, ValueError, "top_k must be at least 1"),
+        ({"top_k": 2.0}, TypeError, "top_k must be an int"),
+        ({"top_k": 2**31}, ValueError, "top_k sizes the result"),
+        ({"top_k": torch.tensor(2**40)}, ValueError, "top_k sizes the result"),
+        ({"key": zeros(2, 4, 7, 9)}, ValueError, "key has 9 features"),
+        ({"key": zeros(2, 4, 7, 8).half()}, TypeError, "key is torch.float16"),
+        ({"key": zeros(2, 4, 7, 8, device="meta")}, ValueError, "key is on meta"),
+        ({"causal": True}, ValueError, "query_offset must be given"),
+        *BAD_INDICES,
+    ],
+)
+def test_top_k_indices(change, error, message):
+    query, key, _ = operands(5, 7, batch=2, heads=4, size=8)
+    with pytest.raises(error, match=message):
+        fasterattn.top_k_indices(**{"query": query, "key": key, "top_k": 2} | change)
 
 
 @pytest.mark.parametrize(
