@@ -1,6 +1,8 @@
-"""Keeps the module names that pickles of 0.1.0 hold."""
+"""Keeps the module names that pickles of 0.1.0 hold, and lets `torch.load` open a mask."""
 
 import sys
+
+import torch
 
 from fasterattn._adapters import activate, sdpa, textbook
 from fasterattn._core import sparse_mask
@@ -19,3 +21,6 @@ def keep_module_names() -> None:
     sys.modules.update({f"fasterattn.{name}": module for name, module in _MOVED.items()})
     # `torch.serialization.safe_globals` admits a class only under the name that a file gives it.
     sparse_mask.SparseMask.__module__ = "fasterattn._sparse_mask"
+    # With its name, so that leaving a caller's own `safe_globals([SparseMask])` does not remove it.
+    named = (sparse_mask.SparseMask, "fasterattn._sparse_mask.SparseMask")
+    torch.serialization.add_safe_globals([named])

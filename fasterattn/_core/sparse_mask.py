@@ -1,43 +1,32 @@
 """A mask stored by tile, whose size and cost follow what is visible."""
 
-import random
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks
-from fasterattn._core.problem import TILE
-from fasterattn._core.tile_bits import (
-    WordsOf,
-    classify,
-    pack_words,
-    ranges,
-    sorted_lines,
-    span_words,
-    tile_count,
-    tiles_to_dense,
-)
+from fasterattn._core import checks, mask_limits, mask_patterns
+from fasterattn._core.mask_damage import sound_copy
+from fasterattn._core.mask_tiles import Tiles, from_parts
+from fasterattn._core.tile_bits import sorted_lines, tiles_to_dense
+from fasterattn._core.torch_internals import is_filled_after_unpickling
 
-# Rectangles: first query, end of the queries, first key, end of the keys. The four broadcast.
-_Area = tuple[Tensor | int, Tensor | int, Tensor | int, Tensor | int]
+_STORED = ("_shape", "_offsets", "_columns", "_kinds", "_patterns")  # what a pickle holds
 
 
 class SparseMask:
     """A reusable `mask=` that lists the visible 64 x 64 tiles, with bits for the partial ones.
 
-    Build one with `longformer`, `bigbird`, `documents` or `from_dense`.
+    Build one with `longformer`, `bigbird`, `documents` or `from_dense`. Each raises `ValueError`
+    past 2**26 tokens, or if it would have to look at more than 2**22 tiles.
     """
 
-    _lines: Sequence[Tensor] = ()  # see `sorted_lines`; a pickle of 0.1.0 has none
+    _lines: Sequence[Tensor] = ()  # see `sorted_lines`; without them, a GPU sorts in each call
 
-    def __init__(
-        self, shape: Sequence[int], tiles: Sequence[Tensor], lines: Sequence[Tensor] = ()
-    ) -> None:
-        """Not public: the tensors go to the kernels unchecked."""
-        self._shape = torch.Size(shape)
-        self._offsets, self._columns, self._kinds, self._patterns = tiles
-        self._lines = lines or sorted_lines(self._offsets, self._columns, self._kinds, shape[-1])
+    def __init__(self, shape: Sequence[int], tiles: Sequence[Tensor]) -> None:
+        """Not public. A file that `torch.load` opens can call it, so it trusts nothing."""
+        self._hold(shape, sound_copy(shape, tiles))
 
     @property
     def shape(self) -> torch.Size:
@@ -53,28 +42,9 @@ class SparseMask:
         cls, length: int, window: int, global_tokens: Iterable[int] = ()
     ) -> "SparseMask":
         """Each token sees `window` keys on each side; global tokens see and are seen by all."""
-        length = checks.integer("length", length, 0)
-        window = min(checks.integer("window", window, 0), length)
-        tokens = _integers("global_tokens", global_tokens)
-        if tokens and max(tokens) >= length:
-            raise ValueError(f"global_tokens holds {max(tokens)}, expected less than {length}")
         with torch.device("cpu"):
-            is_global = torch.zeros(length, dtype=torch.bool)
-            is_global[tokens] = True
-            global_words = pack_words(is_global)
-
-            def words_of(rows: Tensor, first_key: Tensor) -> Tensor:
-                near = span_words(rows - window, rows + window + 1, first_key)
-                return torch.where(is_global[rows], -1, near | global_words[first_key // TILE])
-
-            first = torch.arange(0, length, TILE)
-            crossing = first[global_words != 0]
-            areas: list[_Area] = [
-                (first, first + TILE, first - window, first + TILE + window),
-                (crossing, crossing + TILE, 0, length),
-                (0, length, crossing, crossing + TILE),
-            ]
-            return cls._from_areas(length, areas, words_of)
+            length, tiles = mask_patterns.longformer(length, window, global_tokens)
+        return cls._built((length, length), tiles)
 
     @classmethod
     def bigbird(
@@ -91,59 +61,18 @@ class SparseMask:
         A block sees the `window_blocks` (an odd number) centred on it, the first `global_blocks`,
         which themselves see everything, and `random_blocks` of the others, drawn from `seed`.
         """
-        length = checks.integer("length", length, 0)
-        size = min(checks.integer("block_size", block_size, 1), max(length, 1))
-        if checks.integer("window_blocks", window_blocks, 1) % 2 == 0:
-            raise ValueError(f"window_blocks must be odd, to be centred, got {window_blocks}")
-        blocks = -(-length // size)
-        reach = min(window_blocks // 2, blocks)
-        global_blocks = min(checks.integer("global_blocks", global_blocks, 0), blocks)
-        random_blocks = min(checks.integer("random_blocks", random_blocks, 0), blocks)
-        generator = random.Random(checks.integer("seed", seed))
-
-        def draw(block: int) -> list[int]:
-            """Distinct blocks that `block` does not see already; itself where those run out."""
-            before = max(block - reach - global_blocks, 0)
-            first_after = max(block + reach + 1, global_blocks)
-            unseen = before + max(blocks - first_after, 0)
-            picks = generator.sample(range(unseen), min(random_blocks, unseen))
-            picks = [global_blocks + n if n < before else first_after + n - before for n in picks]
-            return picks + [block] * (random_blocks - len(picks))
-
         with torch.device("cpu"):
-            drawn = torch.tensor([draw(block) for block in range(blocks)], dtype=torch.int64)
-            drawn = size * drawn.view(blocks, random_blocks)
-            global_end = global_blocks * size
-
-            def words_of(rows: Tensor, first_key: Tensor) -> Tensor:
-                block = rows // size
-                words = span_words((block - reach) * size, (block + reach + 1) * size, first_key)
-                for starts in drawn.T:
-                    words |= span_words(starts[block], starts[block] + size, first_key)
-                words |= span_words(0, global_end, first_key)
-                return torch.where(rows < global_end, -1, words)
-
-            first = torch.arange(blocks) * size
-            areas: list[_Area] = [
-                (first, first + size, first - reach * size, first + (reach + 1) * size),
-                (first[:, None], first[:, None] + size, drawn, drawn + size),
-                (0, global_end, 0, length),
-                (0, length, 0, global_end),
-            ]
-            return cls._from_areas(length, areas, words_of)
+            length, tiles = mask_patterns.bigbird(
+                length, block_size, window_blocks, global_blocks, random_blocks, seed
+            )
+        return cls._built((length, length), tiles)
 
     @classmethod
     def documents(cls, lengths: Iterable[int]) -> "SparseMask":
         """Documents of these lengths, end to end; a token sees only its own."""
         with torch.device("cpu"):
-            sizes = torch.tensor(_integers("lengths", lengths), dtype=torch.int64)
-            stops = sizes.cumsum(0)
-            starts, document = stops - sizes, torch.repeat_interleave(sizes)
-
-            def words_of(rows: Tensor, first_key: Tensor) -> Tensor:
-                return span_words(starts[document[rows]], stops[document[rows]], first_key)
-
-            return cls._from_areas(len(document), [(starts, stops, starts, stops)], words_of)
+            length, tiles = mask_patterns.documents(lengths)
+        return cls._built((length, length), tiles)
 
     @classmethod
     def from_dense(cls, mask: Tensor) -> "SparseMask":
@@ -153,13 +82,14 @@ class SparseMask:
             raise TypeError(f"mask must be bool (True = attend), got {mask.dtype}")
         if mask.dim() < 2:
             raise ValueError(f"mask has shape {list(mask.shape)}, expected [..., L, S]")
-        strips = [pack_words(strip).cpu() for strip in mask.split(TILE, dim=-2)]
-        words = torch.cat(strips, dim=-2).flatten(0, -2)
-        with torch.device("cpu"):
-            tile_rows = mask.shape[:-2].numel() * tile_count(mask.shape[-2])
-            rows, columns = torch.ones(tile_rows, words.shape[1]).nonzero().unbind(1)
-            tiles = classify(rows, columns, lambda i, first: words[i, first // TILE], mask.shape)
-        return cls(mask.shape, tiles).to(mask.device)
+        mask_limits.check_whole("mask", mask.shape)
+
+        def part_of(matrices: range, rows: range, keys: range) -> Tensor:
+            part = mask[None, ..., rows.start : rows.stop, keys.start : keys.stop]
+            numbers = torch.arange(matrices.start, matrices.stop, device=mask.device)
+            return part[torch.unravel_index(numbers, part.shape[:-2])]
+
+        return cls._built(mask.shape, from_parts(mask.shape, part_of)).to(mask.device)
 
     def to_dense(self) -> Tensor:
         """The bool mask, `[..., L, S]`."""
@@ -170,7 +100,7 @@ class SparseMask:
         if isinstance(device, torch.dtype | Tensor):
             raise TypeError(f"device must be a torch.device, a name or an index, got {device}")
         tiles, lines = ([x.to(device) for x in some] for some in (self._tiles(), self._lines))
-        return SparseMask(self.shape, tiles, lines)
+        return self._built(self.shape, tiles, lines)
 
     def __repr__(self) -> str:
         return (
@@ -178,26 +108,50 @@ class SparseMask:
             f"device='{self.device}')"
         )
 
-    def _tiles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STORED}
+
+    def __setstate__(self, state: Any) -> None:
+        shape, *tiles = (state.get(name) if isinstance(state, dict) else None for name in _STORED)
+        if any(isinstance(x, Tensor) and is_filled_after_unpickling(x) for x in tiles):
+            vars(self).clear()
+            self._unread = shape, tiles
+        else:
+            SparseMask.__init__(self, shape, tiles)  # type: ignore[arg-type]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Checks and takes up, on first use, tensors that had no data yet in `__setstate__`."""
+            if name in _STORED and "_unread" in vars(self):
+                SparseMask.__init__(self, *self._unread)
+                del self._unread
+            return object.__getattribute__(self, name)
+
+    def _tiles(self) -> Tiles:
         return self._offsets, self._columns, self._kinds, self._patterns
 
     @classmethod
-    def _from_areas(cls, length: int, areas: Sequence[_Area], words_of: WordsOf) -> "SparseMask":
-        """`areas` cover all that is seen; `words_of` says what is, within them."""
-        tiles, found = max(tile_count(length), 1), []
-        for area in areas:
-            edges = torch.broadcast_tensors(*(torch.as_tensor(edge) for edge in area))
-            top, bottom, left, right = (edge.flatten().clamp(0, length) for edge in edges)
-            owner, rows = ranges(top // TILE, -(-bottom // TILE) - top // TILE)
-            line, columns = ranges(left[owner] // TILE, (-(-right // TILE) - left // TILE)[owner])
-            found.append(rows[line] * tiles + columns)
-        numbers = torch.cat(found).unique()
-        shape = (length, length)
-        return cls(shape, classify(numbers // tiles, numbers % tiles, words_of, shape))
+    def _built(
+        cls, shape: Sequence[int], tiles: Sequence[Tensor], lines: Sequence[Tensor] = ()
+    ) -> "SparseMask":
+        """From tensors that we made, which need no check."""
+        mask = object.__new__(cls)
+        mask._hold(shape, tiles, lines)
+        return mask
+
+    def _hold(
+        self, shape: Sequence[int], tiles: Sequence[Tensor], lines: Sequence[Tensor] = ()
+    ) -> None:
+        offsets, columns, kinds, _ = tiles
+        self._shape = torch.Size(shape)
+        self._offsets, self._columns, self._kinds, self._patterns = _for_training(tiles)
+        self._lines = _for_training(lines or sorted_lines(offsets, columns, kinds, shape[-1]))
 
 
-def _integers(name: str, values: Iterable[int]) -> list[int]:
-    listed = values.tolist() if isinstance(values, Tensor) else values
-    if not isinstance(listed, Iterable):
-        raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
-    return [checks.integer(f"each of {name}", value, 0) for value in listed]
+def _for_training(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Autograd cannot save a tensor that was made under `inference_mode`."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return tensors
+    with torch.inference_mode(False):
+        return [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]

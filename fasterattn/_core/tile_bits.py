@@ -1,16 +1,14 @@
 """Tiles of a mask as words: bit j of a row's int64 says whether it sees the tile's j-th key."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fasterattn._core.problem import FULL_TILE, TILE
 
-_TILES_AT_ONCE = 4096  # bounds the temporaries of a constructor to a few megabytes each
-
-# Given query indices [tiles, TILE] and each tile's first key [tiles, 1], the words [tiles, TILE].
-WordsOf = Callable[[Tensor, Tensor], Tensor]
+# Times eight bytes of 0 or 1, it puts byte j at bit 56 + j, with no carries.
+_GATHERS_BYTES = 0x0102040810204080
 
 
 def tile_count(length: int) -> int:
@@ -29,10 +27,11 @@ def span_words(start: Tensor | int, stop: Tensor | int, first_key: Tensor) -> Te
 
 def pack_words(visible: Tensor) -> Tensor:
     """bool [..., S] to int64 [..., ceil(S / TILE)]."""
-    keys = visible.shape[-1]
-    padded = torch.nn.functional.pad(visible, (0, -keys % TILE))
-    bits = padded.unflatten(-1, (tile_count(keys), TILE)).long()
-    return (bits << torch.arange(TILE, device=visible.device)).sum(-1)
+    *leading, keys = visible.shape
+    padded = visible.new_zeros(*leading, tile_count(keys), TILE, dtype=torch.uint8)
+    padded.flatten(-2)[..., :keys] = visible
+    eights = padded.view(torch.int64) * _GATHERS_BYTES >> 56
+    return eights.to(torch.uint8).view(torch.int64).squeeze(-1)
 
 
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,39 +39,6 @@ def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     owner = torch.repeat_interleave(counts)
     within = torch.arange(len(owner), device=counts.device) - (counts.cumsum(0) - counts)[owner]
     return owner, starts[owner] + within
-
-
-def classify(
-    tile_rows: Tensor, columns: Tensor, words_of: WordsOf, shape: Sequence[int]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The four tensors of a SparseMask of `shape`, from candidate tiles in row-major order.
-
-    Rows of tiles are numbered through the leading dimensions, and so are the query indices given
-    to `words_of`: query i of matrix m is `m * L + i`. Equal patterns are stored once.
-    """
-    *leading, queries, keys = shape
-    rows_each, matrices = tile_count(queries), torch.Size(leading).numel()
-    kinds = torch.empty(len(columns), dtype=torch.int32, device="cpu")
-    visible = torch.empty(len(columns), dtype=torch.bool, device="cpu")
-    patterns, stored = [torch.empty(0, TILE, dtype=torch.int64, device="cpu")], 0
-    for start in range(0, len(columns), _TILES_AT_ONCE):
-        part = slice(start, start + _TILES_AT_ONCE)
-        matrix, first_key = tile_rows[part, None] // rows_each, columns[part, None] * TILE
-        rows = tile_rows[part, None] % rows_each * TILE + torch.arange(TILE, device="cpu")
-        inside = span_words(0, keys, first_key) * (rows < queries)
-        words = words_of(matrix * queries + rows.clamp(max=queries - 1), first_key) & inside
-        visible[part] = (words != 0).any(1)
-        mixed = visible[part] & (words != inside).any(1)
-        kinds[part] = FULL_TILE
-        if mixed.any():
-            distinct, index = words[mixed].unique(dim=0, return_inverse=True)
-            kinds[part][mixed] = (stored + index).int()
-            patterns.append(distinct)
-            stored += len(distinct)
-    firsts = torch.arange(matrices, device="cpu")[:, None] * rows_each
-    bounds = firsts + torch.arange(rows_each + 1, device="cpu")
-    offsets = torch.searchsorted(tile_rows[visible], bounds).view(*leading, rows_each + 1)
-    return offsets, columns[visible].int(), kinds[visible], torch.cat(patterns)
 
 
 def sorted_lines(
