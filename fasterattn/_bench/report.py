@@ -1,13 +1,13 @@
 """Benchmark results as a table and as JSON."""
 
 import itertools
-import json
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from fasterattn._bench.environment import environment
+from fasterattn._core import strict_json
 
 FORMAT_VERSION = 1
 Result = dict[str, Any]
@@ -16,8 +16,8 @@ _CEILING_NOTE = "Ceiling: share of the multiply-add or memory limit. "
 
 def to_json(results: list[Result]) -> str:
     """With a result to a line, which keeps files short and their diffs readable."""
-    head = json.dumps({"format_version": FORMAT_VERSION, "environment": environment()})
-    lines = ",\n".join(json.dumps(result) for result in results)
+    head = strict_json.to_json({"format_version": FORMAT_VERSION, "environment": environment()})
+    lines = ",\n".join(strict_json.to_json(result) for result in results)
     return f'{head[:-1]}, "results": [\n{lines}\n]}}\n'
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import os
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from fasterattn._core.problem import (
     Problem,  # imports torch first, whose OpenMP runtime is then shared
@@ -15,22 +17,31 @@ _REMEDY = (
     "source folder, or `make build` in a development checkout; both need a C++17 compiler."
 )
 
+
+def _refuse(message: str) -> NoReturn:
+    """Python imports the package before the command starts, so its `main` cannot catch this."""
+    # The script, or the module after -m. An embedded Python may have neither.
+    program, *_ = sys.orig_argv[-len(sys.argv) :] or [""]
+    if Path(program).name.removeprefix("-m") == "fasterattn":
+        print(f"fasterattn: {message}", file=sys.stderr)
+        raise SystemExit(2)
+    raise ImportError(message)
+
+
 if TYPE_CHECKING:
     from fasterattn import _C as extension
 else:
     try:
         extension = importlib.import_module("fasterattn._C")
     except ImportError as error:
-        raise ImportError(
-            f"fasterattn's C++ extension is missing or cannot be loaded ({error}). {_REMEDY}"
-        ) from error
+        _refuse(f"fasterattn's C++ extension is missing or cannot be loaded ({error}). {_REMEDY}")
 
 if getattr(extension, "FIELDS", None) != list(Problem._fields):
-    raise ImportError(f"fasterattn's C++ extension was built from other sources. {_REMEDY}")
+    _refuse(f"fasterattn's C++ extension was built from other sources. {_REMEDY}")
 
 if _forced := os.environ.get("FASTERATTN_ISA"):
     if _forced not in extension.instruction_sets():
-        raise ImportError(
+        _refuse(
             f"FASTERATTN_ISA is {_forced!r}, expected one that this machine runs: "
             f"{', '.join(extension.instruction_sets())}"
         )

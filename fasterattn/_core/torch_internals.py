@@ -93,6 +93,11 @@ def changes_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def is_filled_after_unpickling(tensor: Tensor) -> bool:
+    """Whether it comes from `torch.save`'s older format, whose data follow the whole pickle."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+
+
 def known_lengths(nested: Tensor) -> tuple[int | None, int | None]:
     """A jagged tensor's shortest and longest, if it has them at hand."""
     return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)

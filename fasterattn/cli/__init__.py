@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except CommandError as error:
-        print(f"fasterattn {arguments.command}: {error}", file=sys.stderr)
+        print(f"fasterattn {arguments.command}:", *str(error).splitlines(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

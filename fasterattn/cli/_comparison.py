@@ -13,7 +13,7 @@ from torch import Tensor
 from fasterattn._bench.timers import timer_for
 from fasterattn._convert import convert
 from fasterattn.cli._text_models import IGNORED, Task
-from fasterattn.cli.errors import CommandError
+from fasterattn.cli.errors import CommandError, blaming
 
 
 class Result(NamedTuple):
@@ -46,7 +46,9 @@ def compare(task: Task, top_ks: list[int], repeats: int, progress: Callable[[str
     results: list[Result] = []
     for name, top_k, model in variants:
         progress(f"checking {name}" + ("" if top_k is None else f" at k={top_k}"))
-        output = model(**task.inputs, return_dict=True)
+        # Any failure of the model's own attention is the model's; of ours, only a refusal is.
+        with blaming(f"{task.name} does not run on {name}", ValueError if results else Exception):
+            output = model(**task.inputs, return_dict=True)
         found, has_head = _prediction(output)
         if not results:
             own = found
@@ -87,6 +89,8 @@ def _prediction(output: Any) -> tuple[Tensor, bool]:
 
 
 def _agreement(logits: Tensor, own: Tensor, targets: Tensor | None) -> float:
+    if logits.isnan().any() or own.isnan().any():
+        return math.nan  # argmax would take a NaN for the first choice
     same = logits.argmax(-1) == own.argmax(-1)
     return float((same if targets is None else same[targets != IGNORED]).float().mean())
 

@@ -1,8 +1,9 @@
-"""Loads a text model, and turns a text into its inputs and something for it to predict."""
+"""Turns a text into a model's inputs, and something for it to predict."""
 
 import contextlib
+import math
+import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from fasterattn._core.messages import first_line
-from fasterattn.cli.errors import CommandError
+from fasterattn.cli._checkpoints import model_and_tokenizer
+from fasterattn.cli.errors import CommandError, blaming
 
 IGNORED = -100  # a target that is not scored
 _MASK_EVERY = 7  # near the 15% of tokens that masked language models are trained to fill in
@@ -30,8 +31,8 @@ class Task(NamedTuple):
 
 
 def load(name: str, text: str, max_tokens: int, device: torch.device) -> Task:
-    with _quiet():
-        model, tokenizer = _model_and_tokenizer(name, device)
+    with _quiet(), blaming(f"cannot run {name} on the text"):
+        model, tokenizer = model_and_tokenizer(name, device)
         limit = min(max_tokens, _longest_input(model, tokenizer))
         text_tokens = len(tokenizer(text)["input_ids"])
         encoded = tokenizer(
@@ -41,6 +42,12 @@ def load(name: str, text: str, max_tokens: int, device: torch.device) -> Task:
         ordinary = ids.new_tensor([encoded["special_tokens_mask"]]) == 0
         if ids.shape[1] < 2 or not ordinary.any():
             raise CommandError("the text is too short: it must give at least two tokens")
+        known = getattr(model.config.get_text_config(), "vocab_size", None) or math.inf
+        if ids.max() >= known and not model.config.is_encoder_decoder:
+            raise CommandError(
+                f"the tokenizer of {name} gives the token {int(ids.max())}, but its model knows "
+                f"only {known}"
+            )
         task = Task(name, model, "encoder", {"input_ids": ids}, ids.shape[1], text_tokens)
         if model.config.is_encoder_decoder:
             return _answering(task._replace(kind="encoder-decoder"), ids)
@@ -87,35 +94,6 @@ def _answering(task: Task, ids: Tensor) -> Task:
     )
 
 
-def _model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except OSError:
-        if Path(name).exists():
-            raise CommandError(f"{name} is not a model's folder with a valid config.json") from None
-        raise CommandError(
-            f"cannot find the model {name}: it is not a folder, and the Hugging Face Hub does not "
-            "have it, needs a login for it or cannot be reached"
-        ) from None
-    except ValueError as error:
-        raise CommandError(f"cannot load {name}: {first_line(error)}") from None
-    # The class that was saved has the checkpoint's own head, so no weight is left random.
-    saved = (config.architectures or [""])[0]
-    model_class: Any = getattr(transformers, saved, transformers.AutoModel)
-    if getattr(model_class, "main_input_name", "input_ids") != "input_ids":
-        raise CommandError(
-            f"{name} takes {model_class.main_input_name}; compare needs a text model"
-        )
-    try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = model_class.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError, ImportError) as error:
-        raise CommandError(f"cannot load {name}: {first_line(error)}") from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
-        raise CommandError(f"{name} has no tokenizer files")
-    return model.to(device).eval(), tokenizer
-
-
 def _longest_input(model: Any, tokenizer: Any) -> int:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
     for name, module in model.named_modules():
@@ -139,7 +117,9 @@ def _quiet() -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
         logging.set_verbosity(verbosity)
         if with_bars:

@@ -1,6 +1,7 @@
 """Time the CPU or GPU kernels against torch SDPA, the unfused textbook code and other peers."""
 
 import argparse
+import contextlib
 import math
 import sys
 import traceback
@@ -82,7 +83,8 @@ def _measure(case: Case, timer: Timer, seconds: float) -> list[report.Result] | 
         print(f"{case.name} is left out: Triton has no float64 kernel", file=sys.stderr)
         return []
     try:
-        return Trial(case, timer).run(seconds)
+        with contextlib.redirect_stdout(sys.stderr):  # standard output holds the report alone
+            return Trial(case, timer).run(seconds)
     except Exception as error:
         # A wrong result, a missing package, a failed download and a full GPU explain themselves.
         if not isinstance(error, WrongResult | ImportError | OSError | torch.OutOfMemoryError):

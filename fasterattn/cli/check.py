@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import itertools
-import json
 import math
 import os
 import sys
@@ -19,6 +18,7 @@ from fasterattn import backends
 from fasterattn._bench.environment import environment
 from fasterattn._core.extension import extension, using_instruction_set
 from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._core.strict_json import to_json
 from fasterattn.cli._progress import with_progress
 from fasterattn.testing import _verify
 
@@ -50,11 +50,12 @@ def run(arguments: argparse.Namespace) -> int:
             )
         else:
             jobs += [(_GPU, dtype) for dtype in _DTYPES if dtype != "float64"]
-    results = [_check(*job) for job in with_progress(jobs, " ".join)]
+    with contextlib.redirect_stdout(sys.stderr):  # standard output holds the report alone
+        results = [_check(*job) for job in with_progress(jobs, " ".join)]
     passed = not any(result["mismatches"] for result in results)
     if arguments.json:
         report = {"environment": environment(), "passed": passed, "results": results}
-        print(json.dumps({"format_version": FORMAT_VERSION, **report}, indent=2))
+        print(to_json({"format_version": FORMAT_VERSION, **report}, indent=2))
     else:
         _print(results, passed)
     return 0 if passed else 1

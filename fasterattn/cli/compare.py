@@ -1,11 +1,14 @@
 """Run a Hugging Face text model on its own attention and on fasterattn, dense and top-k."""
 
 import argparse
-import json
+import contextlib
+import math
+import sys
 from importlib import resources
 from typing import TYPE_CHECKING
 
 from fasterattn._core import extras
+from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._text_file import read_text
 from fasterattn.cli.errors import CommandError
@@ -60,12 +63,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     from fasterattn.cli import _comparison, _text_models
 
-    with Console(stderr=True).status("loading the model") as status:
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # standard output holds the report alone
+        Console(stderr=True).status("loading the model") as status,
+    ):
         task = _text_models.load(arguments.model, text, arguments.max_tokens, device)
         report = _comparison.compare(task, arguments.top_k, arguments.repeats, status.update)
+    if not math.isfinite(report.largest):
+        print(
+            f"The model's own attention gives a {report.compared} of {report.largest}.",
+            file=sys.stderr,
+        )
     if arguments.json:
         content = report._asdict() | {"results": [row._asdict() for row in report.results]}
-        print(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2))
+        print(to_json({"format_version": FORMAT_VERSION, **content}, indent=2))
     else:
         _print_table(report)
     return 0
@@ -79,18 +90,22 @@ def _print_table(report: "Report") -> None:
     print(f"{report.model}: {report.kind}, {report.tokens:,} tokens, float32 on {report.device}")
     if report.tokens < report.text_tokens:
         print(f"The text has {report.text_tokens:,} tokens and was cut to {report.tokens:,}.")
-    table = Table("attention", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    headings = ["time", "speed-up", f"{report.compared} error", "same top-1", "perplexity"]
-    own = report.results[0]
-    for heading in headings[: 3 + (own.agreement is not None) + (own.perplexity is not None)]:
-        table.add_column(heading, justify="right")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("attention", no_wrap=True)
+    own, dense, *sparse = report.results
+    headings = ["time", "speed-up", *["over dense"] * bool(sparse), f"{report.compared} error"]
+    headings += ["same top-1"] * (own.agreement is not None)
+    for heading in headings + ["perplexity"] * (own.perplexity is not None):
+        table.add_column(heading, justify="right", overflow="fold")
     for row in report.results:
         cells = [
             row.attention + ("" if row.top_k is None else f" k={row.top_k}"),
             f"{row.seconds * 1e3:,.1f} ms",
             f"{own.seconds / row.seconds:.2f}x",
-            "-" if row is own else f"{row.error:.1e}",
         ]
+        if sparse:
+            cells.append("-" if row.top_k is None else f"{dense.seconds / row.seconds:.2f}x")
+        cells.append("-" if row is own else f"{row.error:.1e}")
         if row.agreement is not None:
             cells.append("-" if row is own else f"{row.agreement:.1%}")
         if row.perplexity is not None:
@@ -101,6 +116,7 @@ def _print_table(report: "Report") -> None:
         f"Time is for the whole model. The error is the largest difference from the first row,\n"
         f"whose largest {report.compared} is {report.largest:.3g}."
         + (f" Perplexity is that of {report.predicted}." if report.predicted else "")
+        + ("\nOver dense: the speed-up over fasterattn with no top-k." if sparse else "")
     )
 
 

@@ -1,9 +1,9 @@
 """Show versions, backends, the instruction set, the thread count and the GPU's tiles."""
 
 import argparse
-import json
 
 from fasterattn._bench.environment import environment
+from fasterattn._core.strict_json import to_json
 
 FORMAT_VERSION = 1
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     facts = environment()
     if arguments.json:
-        print(json.dumps({"format_version": FORMAT_VERSION, "environment": facts}, indent=2))
+        print(to_json({"format_version": FORMAT_VERSION, "environment": facts}, indent=2))
         return 0
     width = max(map(len, facts))
     for name, fact in facts.items():

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from rich.table import Table
 from fasterattn._bench.environment import environment
 from fasterattn._bench.timers import Timer, timer_for
 from fasterattn._core.messages import first_line
+from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._progress import progress_bar
 from fasterattn.cli.errors import CommandError
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         if arguments.json:
             report = {"environment": environment(), "file": str(path), "results": results}
-            print(json.dumps({"format_version": FORMAT_VERSION, **report}, indent=2))
+            print(to_json({"format_version": FORMAT_VERSION, **report}, indent=2))
         else:
             _print_table(results, path)
     return 0 if all(result["entry"] for result in results) else 1

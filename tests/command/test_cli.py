@@ -3,6 +3,10 @@
 import dataclasses
 import importlib.util
 import json
+import math
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -114,6 +118,17 @@ def test_bench_prints_a_table_and_writes_json(tmp_path, capsys):
 def test_bench_prints_nothing_but_json_when_asked(capsys):
     assert main([*TINY, "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["results"]) == 3
+
+
+def test_the_json_of_bench_survives_a_peer_that_prints_and_gives_nan(monkeypatch, capsys):
+    def peer(query, *_):
+        print("compiling")
+        return lambda: query * math.nan
+
+    monkeypatch.setitem(peers.PEERS, "sdpa", peer)
+    assert main([*TINY, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["results"]
+    assert (results[1]["contender"], results[1]["error"]) == ("sdpa", None)
 
 
 def test_bench_does_not_time_a_wrong_result(faulty_kernel, capsys):
@@ -237,6 +252,20 @@ def test_a_gpu_needs_triton(gpus, monkeypatch, capsys):
 def test_python_dash_m():
     process = run_python("import runpy; runpy.run_module('fasterattn', run_name='__main__')")
     assert (process.returncode, "{info,check,bench,compare,tune}" in process.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("start", [["-m", "fasterattn"], ["./fasterattn"]], ids=" ".join)
+def test_a_bad_instruction_set_gets_one_line(start, tmp_path):
+    (tmp_path / "fasterattn").write_text(
+        "from fasterattn.cli import main"
+    )  # as pip's script starts
+    process = subprocess.run(
+        [sys.executable, *start, "info", "--json"], cwd=tmp_path,
+        env=os.environ | {"FASTERATTN_ISA": "mmx"}, capture_output=True, text=True,
+    )  # fmt: skip
+    [line] = process.stderr.splitlines()
+    assert (process.returncode, process.stdout) == (2, "")
+    assert line.startswith("fasterattn: FASTERATTN_ISA is 'mmx', expected")
 
 
 def test_case_names_are_distinct():

@@ -10,7 +10,7 @@ import torch
 import transformers
 from drop_ins import hub, tiny_models
 
-from fasterattn.cli import compare
+from fasterattn.cli import _comparison, compare
 from fasterattn.cli._text_file import read_text
 from fasterattn.cli.errors import CommandError
 
@@ -82,6 +82,15 @@ def test_the_table_says_that_the_text_was_cut(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "has 102 tokens and was cut to 20" in output
     assert "fasterattn k=4" in output and "hidden state" in output and "erplexity" not in output
+
+
+def test_top_k_stands_beside_our_own_dense_time(capsys):
+    times = [("own (sdpa)", None, 8.0), ("fasterattn", None, 3.0), ("fasterattn", 1024, 2.0)]
+    results = [_comparison.Result(*row, 0.0, 1.0, 9.0) for row in times]
+    compare._print_table(_comparison.Report("m", "decoder", "cpu", 9, 9, "logit", 1.0, "", results))
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if " ms " in line]
+    assert rows[1][:5] == ["fasterattn", "3,000.0", "ms", "2.67x", "-"]
+    assert rows[2][:6] == ["fasterattn", "k=1024", "2,000.0", "ms", "4.00x", "1.50x"]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)

@@ -1,0 +1,98 @@
+"""Loads a Hugging Face text model exactly as it was saved, or says what is wrong with it."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from fasterattn.cli.errors import CommandError, blaming
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
+    with _reading(name, "config.json", "config.json"):
+        config = _config(name)
+        # The class that was saved has the checkpoint's own head.
+        saved = (config.architectures or [""])[0]
+        model_class: Any = getattr(transformers, saved, transformers.AutoModel)
+    if getattr(model_class, "main_input_name", "input_ids") != "input_ids":
+        raise CommandError(
+            f"{name} takes {model_class.main_input_name}; compare needs a text model"
+        )
+    with _reading(name, "tokenizer", r"(tokenizer|vocab|merges|spiece|sentencepiece).*"):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with _reading(name, "weights", r".*\.safetensors|pytorch_model.*\.bin"):
+        model, loading = model_class.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are listed, for `_check_weights`
+        )  # fmt: skip
+    _check_weights(name, model, loading)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
+        raise CommandError(f"{name} has no tokenizer files")
+    return model.to(device).eval(), tokenizer
+
+
+def _config(name: str) -> Any:
+    if Path(name).exists() and not Path(name, "config.json").is_file():
+        raise CommandError(f"{name} is not a model's folder: it has no config.json")
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError:
+        if Path(name).exists():
+            raise
+        raise CommandError(
+            f"cannot find the model {name}: it is not a folder, and the Hugging Face Hub does not "
+            "have it, needs a login for it or cannot be reached"
+        ) from None
+
+
+@contextlib.contextmanager
+def _reading(name: str, part: str, file_names: str) -> Iterator[None]:
+    """Blames a failure on a pointer among the files that match, or else on `part`."""
+    with blaming(f"cannot load the {part} of {name}"):
+        try:
+            yield
+        except Exception:
+            for path in sorted(Path(name).glob("*")):
+                if re.fullmatch(file_names, path.name) and _is_pointer(path):
+                    raise CommandError(
+                        f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+                    ) from None
+            raise
+
+
+def _is_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def _check_weights(name: str, model: Any, loading: dict[str, Any]) -> None:
+    """transformers fills what does not fit with random numbers, and drops what is left over."""
+    if mismatched := loading["mismatched_keys"]:
+        key, stored, wanted = min(mismatched)
+        raise CommandError(
+            f"the weights of {name} do not fit its config.json: {key} has shape {list(stored)}, "
+            f"expected {list(wanted)}"
+        )
+    # A model with no head is compared by its last hidden state, which its pooler comes after.
+    if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
+        raise CommandError(f"{name} has missing weights, which would be random: {_some(missing)}")
+
+    def in_any_layer(key: str) -> str:
+        return re.sub(r"\.\d+\.", "..", key.removeprefix(f"{model.base_model_prefix}."))
+
+    # Other heads' weights are often stored too, and do no harm.
+    own = set(map(in_any_layer, model.state_dict()))
+    if surplus := [key for key in loading["unexpected_keys"] if in_any_layer(key) in own]:
+        raise CommandError(
+            f"{name} has weights for more layers than its config.json: {_some(surplus)}"
+        )
+
+
+def _some(keys: Collection[str]) -> str:
+    return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
