@@ -80,6 +80,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         batched = query.dim() == 3
         query, key, value = (self._split_heads(x) for x in self._project(query, key, value))
 
+        if attn_mask is not None:
+            checks.check_tensor("attn_mask", attn_mask)
         # The hint stands in for the mask exactly where torch lets it.
         causal = bool(is_causal) and (
             attn_mask is None or (key_padding_mask is None and not need_weights)

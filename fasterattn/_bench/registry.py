@@ -9,6 +9,7 @@ from torch import Tensor
 from fasterattn._bench import gpu_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
+from fasterattn._bench.mask_mods import MaskModCase
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
 from fasterattn._bench.patterns import (
@@ -142,6 +143,7 @@ LONG_INPUTS: list[Case] = [
     PackedCase("packed batch", (32, 8, 1024, 64), {"sdpa": 2}),
     AttentionCase("Longformer", (1, 4, 8192, 64), {"sdpa": 8, "flex": 2}, options=longformer,
                   peers=("sdpa", "flex")),
+    MaskModCase("window from a mask_mod", (1, 1, 32_768, 64)),  # in under 300 MB
     *(AttentionCase("Longformer forward+backward", (1, 1, n, 64), options=longformer, peers=(),
                     backward=True) for n in (13_107, 131_072)),
     *(AttentionCase(f"{name} forward+backward", (1, 1, 32_768, 64), peers=(), backward=True,

@@ -22,11 +22,22 @@ LEARNED_SLOPES = (
     "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass learned "
     "slopes through bias"
 )
+_FOR_FLEX_MASKS = (
+    "; for a FlexAttention mask, pass SparseMask.from_mask_mod(mask_mod, batch, heads, queries, "
+    "keys) as the mask of fasterattn.attention"
+)
+
+
+def is_block_mask(value: Any) -> bool:
+    """Told by a field, as FlexAttention need not have been imported."""
+    return hasattr(value, "kv_num_blocks")
 
 
 def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> None:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        is_flex = name.endswith(("mask", "bias")) and (callable(tensor) or is_block_mask(tensor))
+        advice = _FOR_FLEX_MASKS if is_flex else ""
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}{advice}")
     if tensor.is_nested or tensor.layout is not torch.strided:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
         raise TypeError(f"{name} must be an ordinary strided tensor, got {kind}")

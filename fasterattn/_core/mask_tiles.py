@@ -76,13 +76,35 @@ def _cut(length: int, step: int) -> list[range]:
     return [range(start, min(start + step, length)) for start in range(0, length, step)]
 
 
+class _Rows:
+    """Gathers rows in one tensor, which doubles when it is full.
+
+    A small tensor kept from each piece would split the freed temporaries around it, so that malloc
+    could not reuse them: gigabytes, for a window at 32,768 tokens.
+    """
+
+    def __init__(self, dtype: torch.dtype, *row_shape: int) -> None:
+        self.count = 0
+        self._room = torch.empty(0, *row_shape, dtype=dtype, device="cpu")
+
+    def extend(self, rows: Tensor) -> None:
+        start, self.count = self.count, self.count + len(rows)
+        if self.count > len(self._room):
+            filled = self._room[:start]
+            self._room = filled.new_empty(max(2 * start, self.count), *filled.shape[1:])
+            self._room[:start] = filled
+        self._room[start : self.count] = rows
+
+    def tensor(self) -> Tensor:
+        return self._room[: self.count].clone()
+
+
 def _classify(pieces: Iterable[_Piece], shape: Sequence[int]) -> Tiles:
     """Drops the empty tiles, and stores the patterns of the mixed ones."""
     *leading, queries, keys = shape
     down, across = tile_count(queries), max(tile_count(keys), 1)
     within = torch.arange(TILE, device="cpu")
-    listed, kinds, patterns = [within[:0]], [within[:0].int()], [within.new_empty(0, TILE)]
-    stored = 0
+    listed, kinds, patterns = _Rows(torch.int64), _Rows(torch.int32), _Rows(torch.int64, TILE)
     for numbers, words in pieces:
         rows = numbers[:, None] // across % down * TILE + within
         inside = span_words(0, keys, numbers[:, None] % across * TILE) * (rows < queries)
@@ -90,17 +112,17 @@ def _classify(pieces: Iterable[_Piece], shape: Sequence[int]) -> Tiles:
         visible = words.any(1)
         mixed = visible & (words != inside).any(1)
         distinct, index = _distinct(words[mixed])
-        kind = torch.full_like(numbers, FULL_TILE).masked_scatter(mixed, stored + index)
-        stored += len(distinct)
+        kind = torch.full_like(numbers, FULL_TILE).masked_scatter(mixed, patterns.count + index)
+        stored = patterns.count + len(distinct)
         mask_limits.check("the partly visible tiles that differ", stored, mask_limits.MOST_PATTERNS)
-        listed.append(numbers[visible])
-        kinds.append(kind[visible].int())
-        patterns.append(distinct)
-    numbers = torch.cat(listed)
+        listed.extend(numbers[visible])
+        kinds.extend(kind[visible])
+        patterns.extend(distinct)
+    numbers = listed.tensor()
     firsts = torch.arange(math.prod(leading), device="cpu")[:, None] * down
     bounds = (firsts + torch.arange(down + 1, device="cpu")) * across
     offsets = torch.searchsorted(numbers, bounds).view(*leading, down + 1)
-    return offsets, (numbers % across).int(), torch.cat(kinds), torch.cat(patterns)
+    return offsets, (numbers % across).int(), kinds.tensor(), patterns.tensor()
 
 
 def _distinct(words: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks, mask_limits, mask_patterns
+from fasterattn._core import checks, mask_limits, mask_mods, mask_patterns
 from fasterattn._core.mask_damage import sound_copy
 from fasterattn._core.mask_tiles import Tiles, from_parts
 from fasterattn._core.tile_bits import sorted_lines, tiles_to_dense
@@ -18,8 +18,8 @@ _STORED = ("_shape", "_offsets", "_columns", "_kinds", "_patterns")  # what a pi
 class SparseMask:
     """A reusable `mask=` that lists the visible 64 x 64 tiles, with bits for the partial ones.
 
-    Build one with `longformer`, `bigbird`, `documents` or `from_dense`. Each raises `ValueError`
-    past 2**26 tokens, or if it would have to look at more than 2**22 tiles.
+    Build one with `longformer`, `bigbird`, `documents`, `from_dense` or `from_mask_mod`. Each
+    raises `ValueError` past 2**26 tokens, or if it would have to look at more than 2**22 tiles.
     """
 
     _lines: Sequence[Tensor] = ()  # see `sorted_lines`; without them, a GPU sorts in each call
@@ -90,6 +90,23 @@ class SparseMask:
             return part[torch.unravel_index(numbers, part.shape[:-2])]
 
         return cls._built(mask.shape, from_parts(mask.shape, part_of)).to(mask.device)
+
+    @classmethod
+    def from_mask_mod(
+        cls,
+        mask_mod: mask_mods.MaskMod,
+        batch: int | None,
+        heads: int | None,
+        queries: int,
+        keys: int,
+    ) -> "SparseMask":
+        """The mask of FlexAttention's `mask_mod(b, h, q_idx, kv_idx)`, on torch's default device.
+
+        `batch` or `heads` of None shares one mask along that axis: the one at index 0. Every pair
+        is evaluated now, a million at a time, so later changes to captured tensors have no effect.
+        """
+        shape, tiles = mask_mods.evaluate(mask_mod, batch, heads, queries, keys)
+        return cls._built(shape, tiles).to(torch.get_default_device())
 
     def to_dense(self) -> Tensor:
         """The bool mask, `[..., L, S]`."""

@@ -77,7 +77,8 @@ def attention_forward(
         need_weights = _wants_weights(module, training)
 
     mask, bias = attention_mask, position_bias
-    if mask is not None and mask.dtype is not torch.bool:
+    if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
+        checks.check_tensor("attention_mask", mask)
         if not mask.is_floating_point():
             raise TypeError(f"attention_mask must be bool or additive here, got {mask.dtype}")
         bias = mask if bias is None else bias + mask
