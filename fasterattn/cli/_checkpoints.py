@@ -1,6 +1,7 @@
 """Loads a Hugging Face text model exactly as it was saved, or says what is wrong with it."""
 
 import contextlib
+import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -26,12 +27,24 @@ def model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
         )
     with _reading(name, "tokenizer", r"(tokenizer|vocab|merges|spiece|sentencepiece).*"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    with _reading(name, "weights", r".*\.safetensors|pytorch_model.*\.bin"):
-        model, loading = model_class.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they are listed, for `_check_weights`
-        )  # fmt: skip
+    with _reading(name, "weights", r".*\.safetensors|pytorch_model.*\.bin|.*\.index\.json"):
+        try:
+            model, loading = model_class.from_pretrained(
+                name, dtype=torch.float32, return_dict=True, trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are listed, for `_check_weights`
+            )  # fmt: skip
+        except Exception:
+            with blaming(f"cannot build a model from the config.json of {name}"):
+                with torch.device("meta"):
+                    getattr(model_class, "from_config", model_class)(config)
+            raise
     _check_weights(name, model, loading)
+    longest = tokenizer.model_max_length
+    if not (isinstance(longest, int | float) and longest >= 0):
+        raise CommandError(
+            f"the tokenizer of {name} has a model_max_length of {longest!r}, expected a length"
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise CommandError(f"{name} has no tokenizer files")
     return model.to(device).eval(), tokenizer
@@ -53,22 +66,26 @@ def _config(name: str) -> Any:
 
 @contextlib.contextmanager
 def _reading(name: str, part: str, file_names: str) -> Iterator[None]:
-    """Blames a failure on a pointer among the files that match, or else on `part`."""
+    """Blames a failure on a file that matches and is plainly damaged, or else on `part`."""
     with blaming(f"cannot load the {part} of {name}"):
         try:
             yield
         except Exception:
             for path in sorted(Path(name).glob("*")):
-                if re.fullmatch(file_names, path.name) and _is_pointer(path):
-                    raise CommandError(
-                        f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
-                    ) from None
+                if re.fullmatch(file_names, path.name):
+                    _check_file(path)
             raise
 
 
-def _is_pointer(path: Path) -> bool:
+def _check_file(path: Path) -> None:
     with path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CommandError(
+                f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`"
+            )
+    if path.suffix == ".json":
+        with blaming(f"{path} is not valid JSON"):
+            json.loads(path.read_text("utf-8"))
 
 
 def _check_weights(name: str, model: Any, loading: dict[str, Any]) -> None:
@@ -88,9 +105,14 @@ def _check_weights(name: str, model: Any, loading: dict[str, Any]) -> None:
 
     # Other heads' weights are often stored too, and do no harm.
     own = set(map(in_any_layer, model.state_dict()))
-    if surplus := [key for key in loading["unexpected_keys"] if in_any_layer(key) in own]:
+    surplus = [
+        key
+        for key in loading["unexpected_keys"]
+        if own & {in_any_layer(key), re.sub(r"\.bias$", ".weight", in_any_layer(key))}
+    ]
+    if surplus:
         raise CommandError(
-            f"{name} has weights for more layers than its config.json: {_some(surplus)}"
+            f"{name} has weights for more layers or biases than its config.json: {_some(surplus)}"
         )
 
 

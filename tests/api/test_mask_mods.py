@@ -1,6 +1,8 @@
 """FlexAttention's masks: `SparseMask.from_mask_mod`, and the errors that point to it."""
 
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch.nn.attention import flex_attention as flex
 
 import fasterattn
 from fasterattn import SparseMask
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
 BATCH, HEADS = 2, 3
 DOCUMENT = torch.arange(200) // torch.tensor([[37], [64]])
@@ -91,7 +95,6 @@ def test_forward_and_backward(target):
     target.check(*operands(70, 131, batch=BATCH, heads=HEADS, key_heads=1), mask=mask)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_the_output_is_flex_attentions(kernel_calls):
     """With grouped heads, of which `h` counts the query's, and rows that see nothing."""
     inputs = operands(131, 70, batch=BATCH, heads=HEADS, key_heads=1)
@@ -101,6 +104,25 @@ def test_the_output_is_flex_attentions(kernel_calls):
         fasterattn.attention(*inputs, mask=SparseMask.from_mask_mod(*arguments)),
         flex.flex_attention(*inputs, block_mask=block_mask, enable_gqa=True),
     )
+    assert kernel_calls
+
+
+def rows_of_the_guides_table():
+    guide = (Path(__file__).parents[2] / "docs/migration.md").read_text()
+    table = guide.partition("| `score_mod(")[2].partition("\n\n")[0].splitlines()[2:]
+    assert table
+    return [re.fullmatch(r"\| `(.*)` \| `(.*)` \|", row).groups() for row in table]
+
+
+@pytest.mark.parametrize(("change", "options"), rows_of_the_guides_table())
+def test_the_guides_score_mods(change, options, kernel_calls):
+    inputs = operands(20, 20, batch=BATCH, heads=HEADS, size=16, dtype=torch.float64)
+    names = {"torch": torch, "L": 20, "S": 20, "E": 16, "slopes": torch.rand(HEADS).double()}
+    names |= {"table": torch.randn(HEADS, 20, 20), "per_key": torch.randn(BATCH, 20)}
+    score_mod = eval(f"lambda score, b, h, q_idx, kv_idx: {change}", names)
+    output, extra = flex.flex_attention(*inputs, score_mod, return_aux=flex.AuxRequest(lse=True))
+    found = fasterattn.attention(*inputs, return_lse=True, **eval(f"dict({options})", names))
+    torch.testing.assert_close(found, (output, extra.lse))
     assert kernel_calls
 
 

@@ -256,9 +256,8 @@ def test_python_dash_m():
 
 @pytest.mark.parametrize("start", [["-m", "fasterattn"], ["./fasterattn"]], ids=" ".join)
 def test_a_bad_instruction_set_gets_one_line(start, tmp_path):
-    (tmp_path / "fasterattn").write_text(
-        "from fasterattn.cli import main"
-    )  # as pip's script starts
+    # As pip's script starts.
+    (tmp_path / "fasterattn").write_text("from fasterattn.cli import main")
     process = subprocess.run(
         [sys.executable, *start, "info", "--json"], cwd=tmp_path,
         env=os.environ | {"FASTERATTN_ISA": "mmx"}, capture_output=True, text=True,

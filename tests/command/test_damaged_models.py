@@ -46,8 +46,8 @@ def content(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
-def config(**changes):
-    return content(CONFIG, lambda old: json.dumps(json.loads(old) | changes).encode())
+def config(name=CONFIG, **changes):
+    return content(name, lambda old: json.dumps(json.loads(old) | changes).encode())
 
 
 def weights(change):
@@ -79,15 +79,27 @@ DAMAGE = {
     "truncated pickle": (as_pickle(lambda old: old[:-100]), "cannot load the weights"),
     "pointer pickle": (as_pickle(lambda _: POINTER), "pytorch_model.bin is a Git LFS pointer"),
     "more layers": (config(num_hidden_layers=3), "has missing weights"),
-    "fewer layers": (config(num_hidden_layers=1), "more layers than its config.json"),
+    "fewer layers": (config(num_hidden_layers=1), "more layers or biases than its config.json"),
+    "a bias too many": (
+        weights(lambda all_: all_.update({"model.layers.0.mlp.up_proj.bias": torch.ones(3)})),
+        "than its config.json: model.layers.0.mlp.up_proj.bias",
+    ),
     "another width": (config(intermediate_size=7), "do not fit its config.json"),
     "a word for a number": (config(hidden_size="wide"), "expected int"),
     "no heads": (config(num_attention_heads=0), "config.json"),
     "unknown type": (config(model_type="nonesuch"), "nonesuch"),
-    "unknown activation": (config(hidden_act="nonesuch"), "nonesuch"),
-    "config cut": (content(CONFIG, lambda old: old[:50]), "cannot load the config.json"),
+    "unknown activation": (config(hidden_act="SILU"), "a model from the config.json"),
+    "not a model's class": (config(architectures=["pipeline"]), "a model from the config.json"),
+    "config cut": (content(CONFIG, lambda old: old[:50]), "config.json is not valid JSON: "),
     "config is a list": (content(CONFIG, lambda _: b"[]"), "cannot load the config.json"),
-    "tokenizer cut": (content(TOKENIZER, lambda old: old[:50]), "cannot load the tokenizer"),
+    "tokenizer cut": (
+        content(TOKENIZER, lambda old: old[:50]),
+        "tokenizer.json is not valid JSON: ",
+    ),
+    "a word for a length": (
+        config("tokenizer_config.json", model_max_length="512"),
+        "model_max_length of '512'",
+    ),
     "tokenizer is empty": (content(TOKENIZER, lambda _: b"{}"), "cannot load the tokenizer"),
     "tokenizer pointer": (content(TOKENIZER, lambda _: POINTER), "is a Git LFS pointer"),
     "another tokenizer": (
@@ -111,6 +123,11 @@ def test_damage_gets_one_line(name, folder, capsys):
 
 def test_the_weights_of_another_head_do_no_harm(folder):
     weights(lambda all_: all_.update({"score.weight": torch.ones(3)}))(folder)
+    assert compare(folder) == 0
+
+
+def test_a_config_may_ask_for_tuples(folder):
+    config(return_dict=False)(folder)
     assert compare(folder) == 0
 
 
