@@ -123,7 +123,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def window_sides(window: Any) -> tuple[int | None, int | None]:
-    if not isinstance(window, tuple | list) or len(window) != 2:
+    is_listed = isinstance(window, tuple | list)
+    if not (is_listed or (held_numbers.is_holder(window) and window.ndim == 1)) or len(window) != 2:
         raise TypeError(f"window must be a pair (left, right) of ints or None, got {window!r}")
     left, right = window
     return (

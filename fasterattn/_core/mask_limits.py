@@ -1,4 +1,4 @@
-"""The largest SparseMask. At these limits, building one takes under a minute and a few GB at most."""
+"""The largest SparseMask: limits that bound the time and the memory of building one."""
 
 import math
 from collections.abc import Sequence

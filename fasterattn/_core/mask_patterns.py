@@ -94,7 +94,7 @@ def bigbird(
 
 
 def _words_of_blocks(owners: Tensor, starts: Tensor, size: int, length: int) -> WordsOf:
-    """Each block in `owners` sees `size` keys from its entry in `starts`, and none of them twice."""
+    """Each block in `owners` sees `size` keys from its entry in `starts`, and no key twice."""
     across = tile_count(length)
     stops = (starts + size).clamp(max=length)
     entry, columns = ranges(starts // TILE, -(-stops // TILE) - starts // TILE)

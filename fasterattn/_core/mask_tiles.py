@@ -62,7 +62,9 @@ def from_parts(shape: Sequence[int], part_of: PartOf) -> Tiles:
     def pieces() -> Iterator[_Piece]:
         cuts = _cut(matrices, deep), _cut(queries, high * TILE), _cut(keys, wide * TILE)
         for some, rows, columns in itertools.product(*cuts):
-            words = pack_words(part_of(some, rows, columns)).cpu()
+            if (part := part_of(some, rows, columns)).is_meta:
+                raise ValueError("a SparseMask needs the mask's values, and they are on meta")
+            words = pack_words(part).cpu()
             words = torch.nn.functional.pad(words, (0, 0, 0, -len(rows) % TILE))
             words = words.unflatten(1, (-1, TILE)).mT.reshape(-1, TILE)
             first = (some.start * down + rows.start // TILE) * across + columns.start // TILE

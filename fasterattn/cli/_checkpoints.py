@@ -35,9 +35,9 @@ def model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
                 ignore_mismatched_sizes=True,  # so that they are listed, for `_check_weights`
             )  # fmt: skip
         except Exception:
-            with blaming(f"cannot build a model from the config.json of {name}"):
-                with torch.device("meta"):
-                    getattr(model_class, "from_config", model_class)(config)
+            fault = f"cannot build a model from the config.json of {name}"
+            with blaming(fault), torch.device("meta"):  # with no weights, to tell which is at fault
+                getattr(model_class, "from_config", model_class)(config)
             raise
     _check_weights(name, model, loading)
     longest = tokenizer.model_max_length

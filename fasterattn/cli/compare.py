@@ -96,7 +96,7 @@ def _print_table(report: "Report") -> None:
     headings = ["time", "speed-up", *["over dense"] * bool(sparse), f"{report.compared} error"]
     headings += ["same top-1"] * (own.agreement is not None)
     for heading in headings + ["perplexity"] * (own.perplexity is not None):
-        table.add_column(heading, justify="right", overflow="fold")
+        table.add_column(heading, justify="right", overflow="fold", no_wrap=heading == "time")
     for row in report.results:
         cells = [
             row.attention + ("" if row.top_k is None else f" k={row.top_k}"),

@@ -41,6 +41,16 @@ def test_every_numeric_argument(holder):
         assert torch.equal(held, plain)
 
 
+@pytest.mark.parametrize("hold", [torch.tensor, np.array])
+def test_both_sides_of_a_window_in_one_holder(hold):
+    inputs = operands(9)
+    held, plain = (fasterattn.attention(*inputs, window=pair) for pair in (hold([4, 2]), (4, 2)))
+    assert torch.equal(held, plain)
+    for bad in (3, [1, 2, 3], [[1], [2]], [1.5, 2.0]):
+        with pytest.raises(TypeError, match="window.* must be"):
+            fasterattn.attention(*inputs, window=hold(bad))
+
+
 @pytest.mark.parametrize("name", ["scale", "softcap", "dropout_p"])
 def test_a_derivative_is_never_lost(name):
     inputs, number, one = operands(3), torch.tensor(0.5), torch.tensor(1.0)

@@ -154,6 +154,14 @@ def test_bad_arguments(change, error, message):
         SparseMask.from_mask_mod(**arguments | change)
 
 
+def test_the_meta_device_has_no_values_to_list():
+    with torch.device("meta"):
+        with pytest.raises(ValueError, match="needs the mask's values"):
+            SparseMask.from_mask_mod(causal, None, None, 4, 4)
+        with pytest.raises(ValueError, match="needs the mask's values"):
+            SparseMask.from_dense(torch.ones(4, 4, dtype=torch.bool))
+
+
 def test_a_block_mask_is_not_a_mask_mod(block_mask):
     with pytest.raises(TypeError, match="got BlockMask; pass the function that made it"):
         SparseMask.from_mask_mod(block_mask, None, None, 4, 4)
