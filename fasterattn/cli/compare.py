@@ -93,10 +93,11 @@ def _print_table(report: "Report") -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("attention", no_wrap=True)
     own, dense, *sparse = report.results
-    headings = ["time", "speed-up", *["over dense"] * bool(sparse), f"{report.compared} error"]
-    headings += ["same top-1"] * (own.agreement is not None)
+    # On two lines, so that the figures fit in 80 columns.
+    headings = ["time", "speed-up", *["over\ndense"] * bool(sparse), f"{report.compared}\nerror"]
+    headings += ["same\ntop-1"] * (own.agreement is not None)
     for heading in headings + ["perplexity"] * (own.perplexity is not None):
-        table.add_column(heading, justify="right", overflow="fold", no_wrap=heading == "time")
+        table.add_column(heading, justify="right", overflow="fold")
     for row in report.results:
         cells = [
             row.attention + ("" if row.top_k is None else f" k={row.top_k}"),
