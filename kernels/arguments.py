@@ -50,6 +50,18 @@ class Tiles(NamedTuple):
     end: None = None
 
 
+class Lists(NamedTuple):
+    """The keys that each row lists: the caller's `indices`, or those that top-k chose."""
+
+    entries: View  # [B, heads, L, n] of any ints; a row's `width` keys are encoded
+    sharing: int  # encoded: how many query heads in a row use one head of the entries
+    block_size: int | None  # encoded; None if each entry is one key
+    mask: View  # uint8, read at the listed keys alone; its pointer is None if there is none
+    # If top-k chose them, the entries are [the region's rows, n], and only padding follows:
+    lengths: Any = None  # int32 [the region's rows]
+    end: None = None
+
+
 class Sequences(NamedTuple):
     """Offsets of packed sequences that are known to be in order and to cover every token."""
 
@@ -82,6 +94,8 @@ class Call(NamedTuple):
     tiles: Any  # Tiles or None
     sequences: Any  # Sequences or None
     selection: Any = None  # int64 [key tiles, the region's rows]: a bit for each kept key
+    lists: Any = None  # Lists or None
+    only_rows: Any = None  # int8 [B, H, L], contiguous: a launch leaves out the rows that hold 0
     lse_grad: Any = None  # float32 [B, H, L], contiguous
     end: None = None
 
@@ -117,10 +131,11 @@ class Spec(NamedTuple):
     rows: Any  # query lanes in a tile
     keys: Any  # key lanes in a tile
     fold: Any  # query heads of one group that share a tile's query lanes
+    listed: Any  # queries that divide the key lanes among their lists; 0 if there are no lists
     transposed: Any  # tiles are [keys, rows]
     unscaled: Any  # scores stay bare dot products, and `to_log2` holds the scale
     shifted: Any  # the backward pass tries `shifted_weights` first
-    cut: Any  # the region may start inside a block of rows
+    cut: Any  # the call has top-k, so the region may start inside a block of rows
     precision: Any  # of float32 products
     # Whether `Call` has these. Triton 3.6 cannot compare a tuple that holds a View with None.
     has_bias: Any
@@ -190,6 +205,10 @@ LONGEST = 2**27  # tokens; encoded sums of two lengths then fit an int32
 
 def encode(number: int) -> int:
     return 4 * number + 2
+
+
+def decoded(number: int) -> int:
+    return number >> 2
 
 
 @triton.jit

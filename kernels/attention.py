@@ -1,10 +1,11 @@
-"""The three passes of the Triton backend. Each allocates its results, then runs its program."""
+"""The passes of the Triton backend. Each allocates its results, then runs its program."""
 
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from fasterattn._core.indices import PADDING
 from fasterattn._core.problem import (
     Gradients,
     Problem,
@@ -12,18 +13,21 @@ from fasterattn._core.problem import (
     empty_like_rows,
     empty_output,
     empty_statistics,
+    empty_top_k_indices,
     empty_weights,
     with_adjacent_features,
 )
 from fasterattn._core.tile_bits import sorted_lines
-from fasterattn.kernels import bias_grad, key_grad, query_grad, selection
+from fasterattn.kernels import bias_grad, key_grad, listed_grad, query_grad, selection
 from fasterattn.kernels.arguments import broadcast_view
 from fasterattn.kernels.forward import attend, output_views
 from fasterattn.kernels.gradients import new_upstream
-from fasterattn.kernels.plan import make_plan
+from fasterattn.kernels.planner import make_plan, without_idle_top_k
 from fasterattn.kernels.program import Buffer, Program, run
 from fasterattn.kernels.softmax import ROW_SUM
 from fasterattn.kernels.weights import write_weights
+
+_SIGN_BIT = -(2**31)
 
 
 def forward(problem: Problem, for_backward: bool = False) -> tuple[Tensor, Saved | None]:
@@ -43,8 +47,7 @@ def _plan_forward(
     statistics: Buffer | None,
 ) -> None:
     if all(output.shape[:3]):
-        plan = make_plan(program, problem, statistics)
-        for part in selection.selected(plan, selection.regions(problem), rank=True):
+        for part in selection.chosen(make_plan(program, without_idle_top_k(problem), statistics)):
             attend(part, output, residual)
 
 
@@ -61,13 +64,26 @@ def weights(problem: Problem) -> tuple[Tensor, Tensor]:
 def _plan_weights(
     program: Program, problem: Problem, no_output: Buffer, statistics: Buffer, result: Buffer
 ) -> None:
-    plan = make_plan(program, problem, statistics)
-    for part in selection.selected(plan, selection.regions(problem), rank=True):
+    plan = make_plan(program, without_idle_top_k(problem), statistics)
+    for part in selection.chosen_as_bits(plan):
         attend(part, no_output, None)
         tiling = part.tiling("weights")
         programs = part.row_programs(tiling)
         grid = programs, part.splits(programs)
         part.launch(write_weights, grid, tiling, broadcast_view(result, result.shape[3]))
+
+
+def top_k_indices(problem: Problem) -> Tensor:
+    problem, result = problem._replace(value=problem.key[..., :0]), empty_top_k_indices(problem)
+    if not result.numel() or not problem.key.shape[2]:
+        return result.fill_(PADDING)
+    run(_plan_top_k_indices, _with_lines(problem), result)
+    # A mask's tiles and the caller's lists come in any order. Unsigned, the padding is greatest.
+    return result.bitwise_xor_(_SIGN_BIT).sort().values.bitwise_xor_(_SIGN_BIT)
+
+
+def _plan_top_k_indices(program: Program, problem: Problem, result: Buffer) -> None:
+    selection.list_exactly(make_plan(program, problem, None), result)
 
 
 def backward(
@@ -87,15 +103,17 @@ def backward(
         zeros = None if bias is None else bias.new_zeros(bias.shape)
         return Gradients(query.zero_(), key.zero_(), value.zero_(), zeros)
 
-    # Where several launches add to one element, they do so in float32.
-    parts = [] if problem.top_k is None else selection.regions(problem)
-    several = len(parts) > 1
-    split_rows = several and parts[0].rows < query.shape[2]
+    # Where several programs add to one element, they do so in float32.
+    problem, is_listed = without_idle_top_k(problem), problem.indices is not None
+    parts = [] if problem.top_k is None or is_listed else selection.regions(problem)
+    several = is_listed or len(parts) > 1
+    split_rows = is_listed or (several and parts[0].rows < query.shape[2])
     if split_rows:
         key, value = (torch.zeros_like(grad, dtype=torch.float32) for grad in (key, value))
     bias_sums = None if bias is None else bias_grad.new_sums(problem, bias, add=several)
+    planner = _plan_listed_backward if is_listed else _plan_backward
     run(
-        _plan_backward, _with_lines(problem), output, residual, statistics.contiguous(),
+        planner, _with_lines(problem), output, residual, statistics.contiguous(),
         with_adjacent_features(output_grad), None if lse_grad is None else lse_grad.contiguous(),
         query, key, value, bias_sums,
     )  # fmt: skip
@@ -111,7 +129,7 @@ def _plan_backward(program: Program, problem: Problem, *buffers: Buffer) -> None
     plan = make_plan(program, problem, statistics)
     parts, upstream = selection.regions(problem), new_upstream(plan, output_grad, lse_grad)
     by_column = plan.tiles(by_column=True) if key_grad.padding_of(plan) is None else None
-    for selected in selection.selected(plan, parts, rank=False):
+    for selected in selection.recalled(plan):
         # Only now, so that the selection runs the very kernel that the forward pass compiled.
         part = selected.with_fields(lse_grad=lse_grad)
         query_grad.sum_region(part, upstream, output_views(output, residual), query)
@@ -119,6 +137,14 @@ def _plan_backward(program: Program, problem: Problem, *buffers: Buffer) -> None
         key_grad.sum_region(part.with_fields(tiles=by_column), upstream, key, value, split_rows)
         if bias_sums is not None:
             bias_grad.sum_region(part, upstream, bias_sums, add=len(parts) > 1)
+
+
+def _plan_listed_backward(program: Program, problem: Problem, *buffers: Buffer) -> None:
+    output, residual, statistics, output_grad, lse_grad, *gradients = buffers
+    # Top-k chooses again, and must not write its thresholds to what was saved.
+    for chosen in selection.chosen(make_plan(program, problem, None)):
+        part = chosen.with_fields(statistics=statistics, lse_grad=lse_grad)
+        listed_grad.sum_region(part, output_grad, output_views(output, residual), *gradients)
 
 
 def _with_lines(problem: Problem) -> Problem:

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fasterattn.kernels.arguments import Call, Region, Spec
+from fasterattn.kernels.memory import row_number
 
 
 class Area(NamedTuple):
@@ -39,7 +40,7 @@ class Rows(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """The key lanes of a tile."""
+    """The key lanes of a tile. Listed keys start at 0, and their steps are in any order."""
 
     batch: tl.tensor
     heads: tl.tensor  # one key head
@@ -92,7 +93,19 @@ def own_rows(call: Call, region: Region, spec: Spec) -> tuple[Area, Rows]:
     else:
         sequence, block = _find_sequence(call.sequences.query_starts, region, block, step)
         area = _packed_area(call, region, sequence)
-    return area, rows_at(area, region, head, area.row_origin + block * step, spec)
+    rows = rows_at(area, region, head, area.row_origin + block * step, spec)
+    if call.only_rows is not None:
+        rows = flagged_rows(call.only_rows, region, rows)
+    return area, rows
+
+
+@triton.jit
+def flagged_rows(flags: tl.tensor, region: Region, rows: Rows) -> Rows:
+    """With only the lanes valid that are flagged in a [B, H, L] table."""
+    valid = tl.load(flags + row_number(region, rows), rows.valid, other=0) != 0
+    last = tl.where(tl.max(valid.to(tl.int32), 0) != 0, rows.last, rows.first - 1)
+    batch, heads, start, steps, index, _, head, first, _ = rows
+    return Rows(batch, heads, start, steps, index, valid, head, first, last)
 
 
 @triton.jit

@@ -20,14 +20,14 @@ from fasterattn.kernels.arguments import (
     decode_region,
     view,
 )
-from fasterattn.kernels.blocks import Area, Rows, keys_at, own_rows, scratch_rows
+from fasterattn.kernels.blocks import Area, Rows, own_rows, scratch_rows
 from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.memory import load_tile, scaled, scratch_row, store_tile, zero_tile
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, add_product, score
+from fasterattn.kernels.scores import add_product, score
 from fasterattn.kernels.softmax import LOWEST, Softmax
-from fasterattn.kernels.walk import Walk, key_walks, own_share, step_at
+from fasterattn.kernels.walk import Walk, key_walks, own_share, tile_at
 
 _SPLIT_LANES = tl.constexpr(MOST_SPLITS)
 
@@ -53,17 +53,17 @@ def output_views(output: Buffer, residual: Buffer | None) -> Output:
 def attend(plan: Plan, output: Buffer, residual: Buffer | None) -> None:
     """Writes the output and the statistics of the plan's region."""
     tiling, results = plan.tiling("forward"), output_views(output, residual)
-    programs, decoding = plan.row_programs(tiling), plan.is_decoding
+    programs, all_edge = plan.row_programs(tiling), plan.is_decoding or plan.is_listed
     # Partial sums take scratch for the whole program, so one region of many gets none.
-    is_whole = plan.region.size == math.prod(output.shape[:3])
+    is_whole = plan.region.size == math.prod(output.shape[:3]) and plan.call.only_rows is None
     splits = plan.splits(programs) if plan.is_short_chunk and is_whole else 1
     if splits == 1:
-        plan.launch(_attend, (programs,), tiling, results, None, decoding)
+        plan.launch(_attend, (programs,), tiling, results, None, all_edge)
         return
     rows, value = plan.region.size, plan.call.value
     widths = value.lanes.value + value.more_lanes.value, 2
     partials = Partials(*(plan.program.scratch(torch.float32, rows, splits, n) for n in widths))
-    plan.launch(_attend, (programs, splits), tiling, None, partials, decoding)
+    plan.launch(_attend, (programs, splits), tiling, None, partials, all_edge)
     plan.launch(_merge, (rows,), tiling._replace(warps=4), results, partials, splits)
 
 
@@ -74,7 +74,7 @@ def _attend(
     spec: tl.constexpr,
     output: Output,
     partials: Partials,
-    decoding: tl.constexpr,
+    all_edge: tl.constexpr,
 ) -> None:
     region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
@@ -82,8 +82,8 @@ def _attend(
         return
     query = load_tile(call.query, rows)
     running = softmax.begin(call, rows, spec), zero_tile(call.value, spec.rows)
-    interior, edge = key_walks(call, region, area, rows, decoding, spec)
-    if not decoding:
+    interior, edge = key_walks(call, region, area, rows, all_edge, spec)
+    if not all_edge:
         if partials is not None:
             interior = own_share(interior)
         running = _add_keys(call, region, area, rows, query, running, interior, False, spec)
@@ -116,11 +116,9 @@ def _add_keys(
 ) -> tuple[Softmax, tl.tuple]:
     """Takes the `running` softmax and sums of values along a walk."""
     state, sums = running
-    key_head = rows.head // region.group
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in range(walk.first, walk.stop):
-            start, kind = step_at(call, walk, step, spec)
-            tile = Tile(area, rows, keys_at(area, key_head, start, spec), kind)
+            tile = tile_at(call, region, area, rows, walk, step, spec)
             key = load_tile(call.key, tile.keys, edge)
             scores, _ = score(call, region, tile, (query, key), edge, spec)
             state, weights, rescale = softmax.update(call, state, scores)

@@ -66,6 +66,16 @@ def store_tile(view: View, block: tl.tuple, tile: tl.tuple, add: tl.constexpr = 
 
 
 @triton.jit
+def add_atomically(view: View, block: tl.tuple, tile: tl.tuple) -> None:
+    """For lines that other lanes and programs add to as well, in no fixed order."""
+    pointers, inside = _part(view, block, 0, view.lanes, True)
+    tl.atomic_add(pointers, tile[0], inside, sem="relaxed")
+    if view.more_lanes:
+        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, True)
+        tl.atomic_add(more_pointers, tile[1], more_inside, sem="relaxed")
+
+
+@triton.jit
 def zero_tile(view: View, lines: tl.constexpr) -> tl.tuple:
     """float32, in the parts of `view`."""
     tile: tl.tuple = (tl.zeros([lines, view.lanes], tl.float32),)
@@ -99,6 +109,12 @@ def is_visible(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def matrix_number(region: Region, rows: tl.tuple) -> tl.tensor:
     return tl.cast(rows.batch, tl.int64) * region.heads + rows.heads
+
+
+@triton.jit
+def row_number(region: Region, rows: tl.tuple) -> tl.tensor:
+    """Each row's number among those of the whole call."""
+    return matrix_number(region, rows) * region.queries + rows.index
 
 
 @triton.jit

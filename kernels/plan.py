@@ -1,41 +1,33 @@
-"""Turns a `Problem` into the kernels' arguments, and chooses each launch's tiles and grid."""
+"""A call as the kernels take it, and each launch's tiles and grid."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
 
-from fasterattn._core.dropout import drop_threshold, keep_scale
 from fasterattn._core.problem import TILE, Problem, Role, any_is_set, fields_with
 from fasterattn.kernels import tile_lists, tuning
-from fasterattn.kernels.aligned_bias import aligned_view
 from fasterattn.kernels.arguments import (
-    LONGEST,
     Call,
-    Dropout,
     Region,
     Spec,
     Tiles,
-    broadcast_view,
     ceil_div,
     constant,
+    decoded,
     encode,
     in_halves,
     power_of_two,
-    view,
 )
-from fasterattn.kernels.program import Buffer, Program
-from fasterattn.kernels.sequences import ADDED_SEQUENCES, checked_sequences
+from fasterattn.kernels.program import Program
 
 MOST_SPLITS = 64  # one program merges a row's pieces in registers
-_MOST_DECODED = 16  # queries in a sequence; up to here the smallest tile holds them all
-_PROGRAMS_PER_PROCESSOR = 4  # enough to hide memory latency, and to even out the last wave
+MOST_DECODED = 16  # queries in a sequence; up to here the smallest tile holds them all
+PROGRAMS_PER_PROCESSOR = 4  # enough to hide memory latency, and to even out the last wave
 _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and merging
 _KEYS_PER_CHUNK_QUERY = 8  # from here on, partial sums are small beside the keys and values
 _FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
-_SMALLEST_FOLDED_SCALE = 2.0**-100  # below this, the scale times log2(e) may round to 0
-_PER_SCORE, _NEED_SCALED_SCORES = fields_with(Role.PER_SCORE), fields_with(Role.SCALED_SCORES)
+_PER_SCORE = fields_with(Role.PER_SCORE)
 
 
 class Tiling(NamedTuple):
@@ -62,12 +54,15 @@ class Plan(NamedTuple):
 
     @property
     def top_k(self) -> int | None:
-        """See `binding_top_k`."""
         return self.problem.top_k
 
     @property
+    def is_listed(self) -> bool:
+        return self.call.lists is not None
+
+    @property
     def is_decoding(self) -> bool:
-        return self.most_queries <= _MOST_DECODED
+        return self.most_queries <= MOST_DECODED
 
     @property
     def is_short_chunk(self) -> bool:
@@ -77,16 +72,23 @@ class Plan(NamedTuple):
     @property
     def reach(self) -> int:
         """The most keys that one query sees."""
+        if self.is_listed:
+            return decoded(self.call.lists.entries.width)
         return min(self.most_keys, self.region.highest - self.region.lowest + 1)
 
     def tiling(self, kernel: str) -> Tiling:
-        """For forward, query_grad, key_grad, bias_grad, selection or weights."""
+        """For forward, query_grad, key_grad, bias_grad, listed_grad, selection or weights."""
         query, tiles = self.problem.query, self.call.tiles
         name = self.table_row(kernel)
         head_size = max(query.shape[3], self.problem.value.shape[3])
         rows, keys, warps, stages = tuning.entry(name, query.dtype.itemsize, head_size)
+        chip, listed = tuning.architecture(), 0
         fold = self._fold(rows) if name == "decode" or kernel == "forward" else 1
-        if tiles is not None:
+        if self.is_listed:
+            fold = min(power_of_two(self.region.group), rows) if self._heads_share_lists() else 1
+            listed = 1 if self.region.queries == 1 else rows // fold
+            keys, stages = keys * chip.listed_keys_factor, 2 * stages - 1  # see below
+        elif tiles is not None:
             keys = min(keys, TILE)
             if tiles.entries is not None and self.call.bias is None:
                 # Triton shares the stages between the list's loads and those that they address.
@@ -94,12 +96,12 @@ class Plan(NamedTuple):
                 stages = 2 * stages - 1
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel != "selection" and self.program.allows_tf32
-        chip = tuning.architecture()
         exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
         spec = Spec(
             rows=rows,
             keys=keys,
             fold=fold,
+            listed=listed,
             transposed=kernel == "key_grad",
             unscaled=self.unscaled,
             shifted=self.unscaled and query.dtype is not torch.float32,
@@ -123,8 +125,21 @@ class Plan(NamedTuple):
         folded_tiles = ceil_div(group, fold) * ceil_div(queries, rows // fold)
         return fold if self.is_decoding or folded_tiles < group * ceil_div(queries, rows) else 1
 
+    def _heads_share_lists(self) -> bool:
+        """Whether all heads of a group list the same keys, and a mask hides the same of those."""
+        lists, tiles = self.call.lists, self.call.tiles
+        if (
+            lists.lengths is not None
+            or lists.mask.head_stride
+            or (tiles and tiles.spans.head_stride)
+        ):
+            return False
+        return lists.entries.head_stride == 0 or lists.sharing != encode(1)
+
     def table_row(self, kernel: str) -> str:
         """The row of the tuning table that `kernel` uses here."""
+        if self.is_listed:
+            return "listed_grad" if kernel == "listed_grad" else "listed_forward"
         if self.is_decoding and kernel in ("forward", "selection", "weights"):
             return "decode"
         if kernel in ("selection", "weights"):
@@ -154,7 +169,7 @@ class Plan(NamedTuple):
 
     def splits(self, programs: int) -> int:
         """Into how many pieces to cut each block's keys, so that the GPU is full."""
-        wanted = tuning.architecture().processors * _PROGRAMS_PER_PROCESSOR // programs
+        wanted = tuning.architecture().processors * PROGRAMS_PER_PROCESSOR // programs
         return max(min(wanted, self.reach // _FEWEST_KEYS_PER_SPLIT, MOST_SPLITS), 1)
 
     def tiles(self, by_column: bool) -> Tiles | None:
@@ -164,6 +179,9 @@ class Plan(NamedTuple):
         if self.problem.tile_offsets is not None and self.region.keys:
             return tile_lists.list_sparse(self.problem, by_column)
         return None
+
+    def within(self, region: Region) -> "Plan":
+        return self._replace(region=region)
 
     def with_fields(self, **of_call: Any) -> "Plan":
         return self._replace(call=self.call._replace(**of_call))
@@ -176,101 +194,6 @@ class Plan(NamedTuple):
         if tiling.halves:
             arguments = tuple(in_halves(argument, tiling.rows) for argument in arguments)
         self.program.launch(kernel, grid, *arguments, warps=tiling.warps, stages=tiling.stages)
-
-
-def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> Plan:
-    """Also launches the kernels that prepare the problem's mask and offsets."""
-    region, most_keys, top_k = whole_region(problem), longest_row(problem), binding_top_k(problem)
-    most_queries = _at_most(region.queries, problem.max_queries)
-    problem = problem._replace(top_k=top_k)
-    if statistics is None and top_k is not None:  # they hold the thresholds
-        statistics = program.scratch(torch.float32, region.batches, region.heads, 3, region.queries)
-
-    sequences = None
-    if problem.query_starts is not None and problem.key_starts is not None:
-        starts = problem.query_starts, problem.key_starts
-        sequences = checked_sequences(
-            program, starts, (region.queries, region.keys), (most_queries, most_keys)
-        )
-    dropout = None
-    if problem.seed is not None:
-        chance = problem.dropout_p
-        dropout = Dropout(problem.seed, float(drop_threshold(chance)), keep_scale(chance))
-
-    bias = None
-    if problem.bias is not None and most_queries > _MOST_DECODED:
-        bias = aligned_view(program, problem.bias, region.keys)
-    elif problem.bias is not None:  # too small a share of the reads to be worth a launch
-        bias = broadcast_view(problem.bias, region.keys)
-
-    # If no option needs it sooner, the scores' scale joins log2(e): one multiplication fewer each.
-    scale = float(problem.score_scale)
-    unscaled = scale >= _SMALLEST_FOLDED_SCALE and not any_is_set(problem, _NEED_SCALED_SCORES)
-    call = Call(
-        query=view(problem.query),
-        key=view(problem.key),
-        value=view(problem.value),
-        statistics=statistics,
-        scale=scale,
-        to_log2=math.log2(math.e) * (scale if unscaled else 1),
-        softcap=problem.softcap,
-        bias=bias,
-        alibi_slopes=problem.alibi_slopes,
-        extra_distance=float(abs(problem.query_offset - region.offset)),
-        sinks=problem.sinks,
-        dropout=dropout,
-        tiles=None,
-        sequences=sequences,
-    )
-    mask = _mask_to_classify(problem)
-    classified = None if mask is None or not region.keys else tile_lists.classify(program, mask)
-    plan = Plan(program, problem, call, region, classified, most_queries, most_keys, unscaled)
-    tiles = plan.tiles(by_column=False)
-    return plan if tiles is None else plan.with_fields(tiles=tiles)
-
-
-def _mask_to_classify(problem: Problem) -> Any:
-    """A bias that all heads share may be an additive mask. Any other is too big to read twice."""
-    bias: Any = problem.bias
-    if problem.mask is not None or problem.tile_offsets is not None or bias is None:
-        return problem.mask
-    return bias if bias.shape[1] == 1 or bias.strides[1] == 0 else None
-
-
-def longest_row(problem: Problem) -> int:
-    """The most keys in one sequence."""
-    return _at_most(problem.key.shape[2], problem.max_keys)
-
-
-def binding_top_k(problem: Problem) -> int | None:
-    """None if every key is kept anyway."""
-    top_k = problem.top_k
-    return top_k if top_k is not None and top_k < longest_row(problem) else None
-
-
-def whole_region(problem: Problem) -> Region:
-    batch, heads, queries, _ = problem.query.shape
-    _, key_heads, keys, _ = problem.key.shape
-    if max(queries, keys) > LONGEST:
-        raise ValueError(
-            f'backend="triton" takes up to {LONGEST} tokens, got {queries} queries and {keys} keys'
-        )
-    # No key is this far from any query, even after a packed sequence's shift.
-    reach, offset = queries + keys, problem.query_offset
-    lowest = -reach if problem.left is None else offset - problem.left
-    highest = reach if problem.right is None else offset + problem.right
-    diagonals = (min(max(number, -reach), reach) for number in (lowest, highest, offset))
-    starts = problem.query_starts
-    sequences = 1 if starts is None else starts.shape[0] - 1 + ADDED_SEQUENCES
-    sizes = heads, heads // key_heads, queries, keys, sequences
-    # Blocks differ in their work if only one side of the band is bounded.
-    is_triangle = problem.left is None and problem.right is not None and starts is None
-    wave = tuning.architecture().processors * _PROGRAMS_PER_PROCESSOR if is_triangle else 0
-    return Region._make((*sizes, *diagonals, wave, 0, batch, 0, key_heads, 0, queries))
-
-
-def _at_most(length: int, bound: int | None) -> int:
-    return length if bound is None else min(length, bound)
 
 
 @functools.cache

@@ -5,9 +5,10 @@ sees a tensor, only a `Buffer` rebuilt from the key under which its program is k
 cannot depend on anything that the next call with that key might not share.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -112,17 +113,25 @@ class Program:
     def __init__(self, allows_tf32: bool) -> None:
         self.allows_tf32 = allows_tf32
         self.launches: list[Launch] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self._scratch_in_use = 0
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Buffer:
         """A contiguous, uninitialised buffer that lasts for one run."""
         strides = [1]
         for size in reversed(shape):
             strides.insert(0, strides[0] * size)
-        buffer = Buffer(_SCRATCH_SLOT, dtype, shape, tuple(strides[1:]), 0, self.scratch_bytes)
+        buffer = Buffer(_SCRATCH_SLOT, dtype, shape, tuple(strides[1:]), 0, self._scratch_in_use)
         size = max(strides[0] * dtype.itemsize, 1)
-        self.scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
+        self._scratch_in_use += size + -size % _SCRATCH_ALIGNMENT
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_in_use)
         return buffer
+
+    @contextlib.contextmanager
+    def temporary_scratch(self) -> Iterator[None]:
+        """Buffers made within last only for the launches made within."""
+        before = self._scratch_in_use
+        yield
+        self._scratch_in_use = before
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3

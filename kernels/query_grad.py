@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fasterattn.kernels import softmax
 from fasterattn.kernels.arguments import Call, Region, Spec, View, decode_region, view
-from fasterattn.kernels.blocks import Area, Rows, keys_at, own_rows
+from fasterattn.kernels.blocks import Area, Rows, own_rows
 from fasterattn.kernels.forward import Output
 from fasterattn.kernels.gradients import (
     AGAIN,
@@ -21,12 +21,12 @@ from fasterattn.kernels.gradients import (
     store_terms,
     weights_in,
 )
-from fasterattn.kernels.memory import load_tile, matrix_number, scaled, store_tile, zero_tile
+from fasterattn.kernels.memory import load_tile, row_number, scaled, store_tile, zero_tile
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, add_product, dot_products, pair_products, score
+from fasterattn.kernels.scores import add_product, dot_products, pair_products, score
 from fasterattn.kernels.softmax import Normaliser
-from fasterattn.kernels.walk import key_walks, step_at
+from fasterattn.kernels.walk import key_walks, tile_at
 
 
 class OwnRows(NamedTuple):
@@ -62,7 +62,7 @@ def query_grad(
         return
     query, output_grad = load_tile(call.query, rows), load_tile(upstream.output_grad, rows)
     normaliser, row_sum = softmax.restore(call, region, rows, spec)
-    delta = _find_delta(call, region, rows, output, output_grad, row_sum, spec)
+    delta = find_delta(call, region, rows, output, output_grad, row_sum, spec)
     store_terms(call, upstream, rows, normaliser, delta)
 
     own = OwnRows(area, rows, query, output_grad, normaliser, delta)
@@ -81,11 +81,9 @@ def _add_keys(
 ) -> tl.tuple:
     edge: tl.constexpr = loop != INTERIOR
     walk = key_walks(call, region, own.area, own.rows, loop == AGAIN, spec)[1 if edge else 0]
-    key_head = own.rows.head // region.group
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in tl.range(walk.first, walk.stop, num_stages=1 if loop == AGAIN else None):
-            start, kind = step_at(call, walk, step, spec)
-            tile = Tile(own.area, own.rows, keys_at(own.area, key_head, start, spec), kind)
+            tile = tile_at(call, region, own.area, own.rows, walk, step, spec)
             key = load_tile(call.key, tile.keys, edge)
             value = load_tile(call.value, tile.keys, edge)
             scores, softcap_derivative = score(call, region, tile, (own.query, key), edge, spec)
@@ -97,7 +95,7 @@ def _add_keys(
 
 
 @triton.jit
-def _find_delta(
+def find_delta(
     call: Call,
     region: Region,
     rows: Rows,
@@ -112,11 +110,11 @@ def _find_delta(
         products = dot_products(output_grad, load_tile(output.residual, rows), products, spec)
     # The mean is a diagonal of a product, so that it rounds as the weights' gradients do. They
     # then cancel exactly in a row that has all its weight on one key.
-    mean = tl.sum(tl.where(rows.steps[:, None] == rows.steps[None, :], products, 0.0), 1)
+    lanes = tl.arange(0, spec.rows)
+    mean = tl.sum(tl.where(lanes[:, None] == lanes[None, :], products, 0.0), 1)
     lse_grad = tl.zeros_like(mean)
     if call.lse_grad is not None:
-        pointers = call.lse_grad + matrix_number(region, rows) * region.queries + rows.index
-        lse_grad = tl.load(pointers, rows.valid, other=0.0)
+        lse_grad = tl.load(call.lse_grad + row_number(region, rows), rows.valid, other=0.0)
     rounding = 0.0
     if call.dropout is not None:
         rounding = tl.where(row_sum == 1, _rounding_bound(output_grad, rounded), 0.0)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import FULL_TILE, TILE, Call, Region, Spec
+from fasterattn.kernels.arguments import FULL_TILE, TILE, Call, Region, Spec, View
 from fasterattn.kernels.blocks import Area, Keys, Rows
+from fasterattn.kernels.lists import own_lanes
 from fasterattn.kernels.memory import line_pointers, region_size, scratch_row
 
 HIDDEN = tl.constexpr(float("-inf"))
@@ -91,12 +92,19 @@ def score(
         scores -= _alibi(call, region, tile, spec)
     if call.selection is not None:
         scores = tl.where(_selected(call, region, tile, spec), scores, HIDDEN)
-    if edge:
+    if spec.listed:
+        scores = tl.where(is_listed(tile, spec), scores, HIDDEN)
+    elif edge:
         visible = _in_band(region, tile, spec)
         if spec.has_tiles:
             visible &= _in_pattern(call, tile, spec)
         scores = tl.where(visible, scores, HIDDEN)
     return scores, softcap_derivative
+
+
+@triton.jit
+def is_listed(tile: Tile, spec: Spec) -> tl.tensor:
+    return own_lanes(tile.rows, spec) & tile.keys.valid[None, :]
 
 
 @triton.jit
@@ -113,7 +121,20 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
-    rows, keys, bias = tile.rows, tile.keys, call.bias
+    pointers = score_pointers(call.bias, tile, spec)
+    if spec.listed:
+        inside = is_listed(tile, spec)
+    else:
+        # The view's own width, unlike the region's, tells the compiler when loads can be wide.
+        inside = tile.rows.valid[:, None] & (tile.keys.index < call.bias.width)[None, :]
+    terms = tl.load(pointers, inside, other=0.0)
+    return (tl.trans(terms) if spec.transposed else terms).to(tl.float32)
+
+
+@triton.jit
+def score_pointers(bias: View, tile: Tile, spec: Spec) -> tl.tensor:
+    """[rows, keys], into a bias or its gradient."""
+    rows, keys = tile.rows, tile.keys
     # What changes along a walk is all in `starts`.
     starts = line_pointers(bias, rows.batch, rows.head, rows.start)
     starts += tl.cast(keys.start, tl.int64) * bias.column_stride
@@ -121,10 +142,7 @@ def _bias(call: Call, tile: Tile, spec: Spec) -> tl.tensor:
     if spec.fold > 1:
         lines += (rows.heads - rows.head).to(tl.int64) * bias.head_stride
     offsets = lines[:, None] + keys.steps[None, :].to(tl.int64) * bias.column_stride
-    # The view's own width, unlike the region's, tells the compiler when loads can be wide.
-    inside = rows.valid[:, None] & (keys.index < bias.width)[None, :]
-    terms = tl.load(starts + offsets, inside, other=0.0)
-    return (tl.trans(terms) if spec.transposed else terms).to(tl.float32)
+    return starts + offsets
 
 
 @triton.jit

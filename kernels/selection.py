@@ -1,76 +1,151 @@
-"""Exact top-k, as one bit for each score, which the dense kernels then apply like a mask.
+"""Exact top-k as a step of its own: it hands on plans whose rows attend to the chosen keys.
 
-For a region of rows, `_score_rows` writes the scores to scratch and `find_thresholds` ranks
-them. The same compiled kernel then runs again and compares its scores with the thresholds.
-Backward repeats only that last step. So both directions read one selection, although only the
-thresholds are saved, and no threshold ever meets a score that another kernel rounded.
+Scores reach scratch through `screen`, which keeps a few candidates, or `score_rows`, which keeps
+them all. `rank` then writes the chosen keys: as lists, which are gathered, or as a bit for each
+score, which the dense kernels apply like a mask.
+
+Only thresholds are saved. To recall the selection, the compiled kernel that gave the scores runs
+again and compares, so no threshold ever meets a score that another kernel rounded.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 
-from fasterattn._core.problem import Problem
-from fasterattn.kernels.arguments import TILE, Call, Region, Spec, ceil_div, decode_region
-from fasterattn.kernels.blocks import keys_at, own_rows
-from fasterattn.kernels.memory import load_tile, row_slot, scratch_row
-from fasterattn.kernels.plan import Plan, binding_top_k, longest_row, whole_region
-from fasterattn.kernels.scores import Tile, score, selection_words
-from fasterattn.kernels.softmax import THRESHOLD
-from fasterattn.kernels.threshold import Scratch, find_thresholds, new_scratch, scratch_lines
-from fasterattn.kernels.walk import own_share, step_at, whole_key_walk
+from fasterattn._core.problem import TILE, Problem
+from fasterattn.kernels import screen
+from fasterattn.kernels.arguments import Region, ceil_div
+from fasterattn.kernels.lists import chosen_lists
+from fasterattn.kernels.plan import Plan
+from fasterattn.kernels.planner import longest_row, whole_region
+from fasterattn.kernels.program import Buffer
+from fasterattn.kernels.ranking import RUN, Bits, Scratch, listing, new_scratch, rank
+from fasterattn.kernels.score_rows import score_rows
 
 # Each is large enough that a launch outlasts the Python that starts the next one.
-SCORE_BYTES = 128 * 2**20
+RANKING_BYTES = 128 * 2**20
 SELECTION_BYTES = 64 * 2**20
-
-
-class Buffers(NamedTuple):
-    scratch: Scratch
-    selection: Any
+_LISTED_BYTES = 12  # for each place: a score, its key, and the key if it is chosen
 
 
 def regions(problem: Problem) -> list[Region]:
-    """Pieces of the problem whose selections fit their budget."""
-    if binding_top_k(problem) is None:
+    """Pieces of the problem whose bits fit their budget."""
+    if problem.top_k is None:
         return [whole_region(problem)]
     return _cut(whole_region(problem), SELECTION_BYTES // (8 * _words(problem)))
 
 
-def selected(plan: Plan, parts: list[Region], rank: bool) -> Iterator[Plan]:
-    """A plan for each part, with its selection, which lasts until the next is drawn.
+def chosen(plan: Plan) -> Iterator[Plan]:
+    """Plans that cover the rows, each with a selection that lasts until the next is drawn.
 
-    With `rank`, the thresholds are found and left in the statistics; otherwise they are read.
+    Where two have a row, the later one's result stands. The thresholds are left in the statistics.
     """
+    if plan.top_k is not None and plan.is_listed:
+        yield from _chosen_as_lists(plan, None)
+    elif _is_screened(plan):
+        crowded = plan.program.scratch(torch.int8, plan.region.size)
+        with plan.program.temporary_scratch():
+            yield from _chosen_as_lists(plan, crowded)
+        yield from recalled(plan, crowded)
+    else:
+        yield from chosen_as_bits(plan)
+
+
+def chosen_as_bits(plan: Plan) -> Iterator[Plan]:
+    """The same from whole rows of scores, whatever k is."""
     if plan.top_k is None:
         yield plan
         return
-    program, width = plan.program, _widest_walk(plan)
-    pieces = [_cut(part, SCORE_BYTES // (4 * width)) if rank else [] for part in parts]
-    rows = max((piece.size for some in pieces for piece in some), default=0)
-    scratch = new_scratch(program, rows, width)
-    selection = program.scratch(
-        torch.int64, _words(plan.problem) * max(part.size for part in parts)
-    )
+    parts, width = regions(plan.problem), _widest_walk(plan)
+    pieces = [_cut(part, RANKING_BYTES // (4 * width)) for part in parts]
+    rows = max(piece.size for some in pieces for piece in some)
+    scratch, selection = new_scratch(plan.program, rows, width, RUN.value), _new_bits(plan, parts)
     for part, some in zip(parts, pieces, strict=True):
-        for piece in some:
-            _launch(plan._replace(region=piece), Buffers(scratch, selection), ranking=True)
-            find_thresholds(plan._replace(region=piece), scratch)
-        _launch(plan._replace(region=part), Buffers(scratch, selection), ranking=False)
-        yield plan._replace(region=part).with_fields(selection=selection)
+        bits = Bits(selection, plan.within(part).encoded_region())
+        for piece in map(plan.within, some):
+            score_rows(piece, scratch, selection, compare=False)
+            rank(piece, scratch, bits)
+        yield plan.within(part).with_fields(selection=selection)
+
+
+def recalled(plan: Plan, only_rows: Buffer | None = None) -> Iterator[Plan]:
+    """A plan for each of `regions`, with the bits of what `chosen` chose."""
+    if plan.top_k is None:
+        yield plan
+        return
+    parts, program = regions(plan.problem), plan.program
+    selection = _new_bits(plan, parts)
+    # Comparing reads neither of these, but the same kernel needs the same types of argument.
+    scratch = new_scratch(program, 0, 0, 1 if _is_screened(plan) else RUN.value)
+    crowded = only_rows or program.scratch(torch.int8, 0)
+    for part in map(plan.within, parts):
+        if _is_screened(plan):
+            task = screen.COMPARE if only_rows is None else screen.COMPARE_CROWDED
+            screen.screen(part, screen.Buffers(scratch, crowded, selection), task)
+        else:
+            score_rows(part, scratch, selection, compare=True)
+        yield part.with_fields(selection=selection, only_rows=only_rows)
+
+
+def list_exactly(plan: Plan, result: Buffer) -> None:
+    """Writes each row's k keys in any order, and then padding. Ties go to the lower keys."""
+    pieces, scratch = _room_to_list(plan)
+    for piece in pieces:
+        _fill(piece, scratch, None)
+        rank(piece, scratch, listing(result, None))
+
+
+def _chosen_as_lists(plan: Plan, crowded: Buffer | None) -> Iterator[Plan]:
+    pieces, scratch = _room_to_list(plan)
+    entries = plan.program.scratch(torch.int32, *scratch.scores.shape)
+    lengths = plan.program.scratch(torch.int32, *scratch.lengths.shape)
+    for piece in pieces:
+        _fill(piece, scratch, crowded)
+        rank(piece, scratch, listing(entries, lengths))
+        yield piece.with_fields(lists=chosen_lists(entries, lengths), tiles=None)
+
+
+def _is_screened(plan: Plan) -> bool:
+    """Decoding has too few rows to fill a GPU, and its scores are small beside its keys."""
+    is_small = plan.top_k is not None and plan.top_k <= screen.MOST_SCREENED
+    return is_small and not plan.is_listed and not plan.is_decoding
+
+
+def _room_to_list(plan: Plan) -> tuple[list[Plan], Scratch]:
+    assert plan.top_k is not None
+    if _is_screened(plan):
+        width, run = screen.capacity(plan.top_k), 1
+    elif plan.is_listed:
+        tiling = plan.tiling("selection")
+        step = max(tiling.keys // tiling.spec.listed.value, TILE)
+        width, run = max(ceil_div(plan.reach, step), 1) * step, 1
+    else:
+        width, run = _widest_walk(plan), RUN.value
+    pieces = _cut(plan.region, RANKING_BYTES // (width * (_LISTED_BYTES if run == 1 else 4)))
+    scratch = new_scratch(plan.program, max(piece.size for piece in pieces), width, run)
+    return [plan.within(piece) for piece in pieces], scratch
+
+
+def _fill(plan: Plan, scratch: Scratch, crowded: Buffer | None) -> None:
+    unused = plan.program.scratch(torch.int64, 0)  # in place of the selection; see `recalled`
+    if _is_screened(plan):
+        screen.screen(plan, screen.Buffers(scratch, crowded, unused), screen.BOUND)
+    else:
+        score_rows(plan, scratch, unused, compare=False)
+
+
+def _new_bits(plan: Plan, parts: list[Region]) -> Buffer:
+    return plan.program.scratch(torch.int64, _words(plan.problem) * max(x.size for x in parts))
 
 
 def _words(problem: Problem) -> int:
-    return ceil_div(longest_row(problem), TILE.value)
+    return ceil_div(longest_row(problem), TILE)
 
 
 def _widest_walk(plan: Plan) -> int:
     """A bound on the key lanes that one block of rows visits."""
-    band = max(plan.region.highest - plan.region.lowest, 0) + TILE.value
-    return min(_words(plan.problem), ceil_div(band, TILE.value) + 1) * TILE.value
+    band = max(plan.region.highest - plan.region.lowest, 0) + TILE
+    return min(_words(plan.problem), ceil_div(band, TILE) + 1) * TILE
 
 
 def _cut(region: Region, most_rows: int) -> list[Region]:
@@ -79,8 +154,8 @@ def _cut(region: Region, most_rows: int) -> list[Region]:
     per_head = per_row * region.rows
     per_batch = per_head * region.key_heads
     rows = max(most_rows // per_row, 1)
-    if TILE.value < rows < region.rows:
-        rows -= rows % TILE.value
+    if TILE < rows < region.rows:
+        rows -= rows % TILE
 
     def pieces(first: int, count: int, step: int) -> list[tuple[int, int]]:
         return [(first + done, min(step, count - done)) for done in range(0, count, step)]
@@ -91,56 +166,3 @@ def _cut(region: Region, most_rows: int) -> list[Region]:
         for heads in pieces(region.first_key_head, region.key_heads, max(most_rows // per_head, 1))
         for some_rows in pieces(region.first_row, region.rows, rows)
     ]
-
-
-def _launch(plan: Plan, buffers: Buffers, ranking: bool) -> None:
-    tiling = plan.tiling("selection")
-    programs = plan.row_programs(tiling)
-    plan.launch(_score_rows, (programs, plan.splits(programs)), tiling, buffers, int(ranking))
-
-
-@triton.jit(do_not_specialize=["ranking"])
-def _score_rows(
-    call: Call, encoded: Region, spec: tl.constexpr, buffers: Buffers, ranking: tl.tensor
-) -> None:
-    """Writes each row's scores, in the order of its walk, if `ranking`; or else its selection."""
-    region = decode_region(encoded)
-    area, rows = own_rows(call, region, spec)
-    if rows.last < rows.first:
-        return
-    query = load_tile(call.query, rows)
-    whole = whole_key_walk(call, region, area, rows, (area.first_key, area.stop_key), spec)
-    numbers = scratch_row(region, rows)
-    lines = scratch_lines(buffers.scratch, numbers)
-    thresholds = tl.zeros([spec.rows], tl.float32)
-    if ranking == 0:
-        thresholds = tl.load(row_slot(call.statistics, region, rows, THRESHOLD), rows.valid, 0.0)
-    elif tl.program_id(1) == 0:
-        length = (whole.stop - whole.first) * spec.keys
-        tl.store(buffers.scratch.lengths + numbers, length, rows.valid)
-
-    walk = own_share(whole)
-    for step in range(walk.first, walk.stop):
-        start, kind = step_at(call, walk, step, spec)
-        tile = Tile(area, rows, keys_at(area, rows.head // region.group, start, spec), kind)
-        scores, _ = score(call, region, tile, (query, load_tile(call.key, tile.keys)), True, spec)
-        if ranking != 0:
-            columns = (step - whole.first) * spec.keys + tl.arange(0, spec.keys)
-            tl.store(lines[:, None] + columns[None, :], scores, rows.valid[:, None])
-        else:
-            # Not "at least": a NaN must stay selected.
-            _store_bits(buffers.selection, region, tile, ~(scores < thresholds[:, None]), spec)
-
-
-@triton.jit
-def _store_bits(
-    selection: tl.tensor, region: Region, tile: Tile, kept: tl.tensor, spec: Spec
-) -> None:
-    """Packs and writes 32 keys at a time, as halves of the little-endian words."""
-    tl.static_assert(spec.keys == 32 or spec.keys == TILE)
-    halves = selection_words(selection, region, tile).to(tl.pointer_type(tl.int32))
-    halves += (tile.keys.start - tile.area.first_key) % TILE // 32
-    lanes = tl.arange(0, spec.keys)[None, :]
-    for half in tl.static_range(spec.keys // 32):
-        bits = tl.where(kept & (lanes // 32 == half), 1 << lanes % 32, 0)
-        tl.store(halves + half, tl.sum(bits, 1), tile.rows.valid)

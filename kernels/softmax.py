@@ -80,7 +80,7 @@ def save(call: Call, region: Region, rows: Rows, state: Softmax, spec: Spec) -> 
         row_max = tl.maximum(row_max * call.scale, LOWEST)
     tl.store(row_slot(call.statistics, region, rows, ROW_MAX), row_max, rows.valid)
     tl.store(row_slot(call.statistics, region, rows, ROW_SUM), state.row_sum, rows.valid)
-    if call.selection is None:
+    if not spec.cut:
         tl.store(row_slot(call.statistics, region, rows, _UNSCALED_MAX), state.row_max, rows.valid)
 
 

@@ -4,41 +4,16 @@ The search keeps a bracket around the k-th largest score and counts the scores t
 probe. It ends when a probe is reached by exactly k, or when the bracket holds one float.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import (
-    TILE,
-    Region,
-    decode,
-    decode_region,
-    encode,
-    power_of_two,
-)
-from fasterattn.kernels.blocks import scratch_rows
-from fasterattn.kernels.memory import row_slot
-from fasterattn.kernels.plan import Plan
-from fasterattn.kernels.program import Program
 from fasterattn.kernels.scores import HIDDEN
-from fasterattn.kernels.softmax import THRESHOLD
-from fasterattn.kernels.tuning import architecture
 
-# A row's first scores stay in registers, and each round reads the rest again. One kernel is
-# compiled for each power of two between these.
-FEWEST_HELD, MOST_HELD = 512, 16384
-_HELD_BY_A_WARP = 2048  # 64 registers a thread: two of the longest rows share a multiprocessor
 # Interpolation takes about 5 rounds on normal scores, and 10 to 14 beside one far outlier. Ties
 # defeat it, so later rounds halve the bracket's bit patterns: 32 more at worst.
 _GUESSES = tl.constexpr(16)
-
-
-class Scratch(NamedTuple):
-    scores: Any  # float32 [rows, tiles * TILE]
-    lengths: Any  # int32 [rows]: how many of each row's scores are written
-    encoded_tiles: int
 
 
 class Bracket(NamedTuple):
@@ -50,88 +25,79 @@ class Bracket(NamedTuple):
     beyond: tl.tensor  # how many are above `high`
 
 
-def new_scratch(program: Program, rows: int, width: int) -> Scratch:
-    scores, lengths = (
-        program.scratch(torch.float32, rows, width),
-        program.scratch(torch.int32, rows),
-    )
-    return Scratch(scores, lengths, encode(width // TILE.value))
+class Stored(NamedTuple):
+    """Rows of scores in memory."""
 
-
-def find_thresholds(plan: Plan, scratch: Scratch) -> None:
-    """Leaves the thresholds of the plan's region in the statistics."""
-    held = min(max(power_of_two(scratch.scores.shape[1]), FEWEST_HELD), MOST_HELD)
-    together = architecture().rows_ranked_together
-    plan.program.launch(
-        _find_thresholds, (triton.cdiv(plan.region.size, together),),
-        plan.call.statistics, plan.encoded_region(), scratch, plan.top_k, together, held,
-        warps=max(held // _HELD_BY_A_WARP, 1),
-    )  # fmt: skip
+    lines: tl.tensor  # [rows]: pointers
+    lengths: tl.tensor  # [rows]
+    longest: tl.tensor
 
 
 @triton.jit
-def scratch_lines(scratch: Scratch, numbers: tl.tensor) -> tl.tensor:
-    return scratch.scores + numbers.to(tl.int64) * decode(scratch.encoded_tiles) * TILE
+def load_scores(stored: Stored, start: tl.tensor, lanes: tl.constexpr) -> tl.tensor:
+    columns, lengths = start + tl.arange(0, lanes)[None, :], stored.lengths[:, None]
+    # Lines have room for whole vectors, so the loads can be wide.
+    scores = tl.load(
+        stored.lines[:, None] + columns, columns < (lengths + 15) // 16 * 16, other=0.0
+    )
+    return tl.where(columns < lengths, scores, HIDDEN)
 
 
-@triton.jit(do_not_specialize=["top_k"])
-def _find_thresholds(
-    statistics: tl.tensor,
-    encoded: Region,
-    scratch: Scratch,
-    top_k: tl.tensor,
-    together: tl.constexpr,
-    lanes: tl.constexpr,
-) -> None:
-    region = decode_region(encoded)
-    numbers = tl.program_id(0) * together + tl.arange(0, together)
-    rows = scratch_rows(region, numbers)
-    lines = scratch_lines(scratch, numbers)
-    lengths = tl.load(scratch.lengths + numbers, rows.valid, other=0)
-    longest = tl.max(lengths, 0)
-    held = _load_scores(lines, lengths, 0, lanes)
+@triton.jit
+def find_thresholds(held: tl.tuple, rest: Stored, top_k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's threshold, and how many scores reach it: fewer than k only if that is all.
 
-    least, greatest, visible = _extent(held)
-    for start in range(lanes, longest, lanes):
-        low, high, count = _extent(_load_scores(lines, lengths, start, lanes))
-        least, greatest = tl.minimum(least, low), tl.maximum(greatest, high)
-        visible += count
+    `held` is tiles of scores, with no NaN. If `rest` is not None, they are its first columns.
+    """
+    lanes: tl.constexpr = held[0].shape[1]
+    least, greatest, visible = _extent(held[0])
+    for part in tl.static_range(1, len(held)):
+        least, greatest, visible = _widened(least, greatest, visible, held[part])
+    if rest is not None:
+        for start in range(lanes * len(held), rest.longest, lanes):
+            scores = load_scores(rest, start, lanes)
+            least, greatest, visible = _widened(least, greatest, visible, scores)
 
-    bracket = Bracket(_ordinal(least), _ordinal(greatest), visible, tl.zeros_like(visible))
+    bracket = Bracket(to_ordinal(least), to_ordinal(greatest), visible, tl.zeros_like(visible))
     rounds = 0
-    while tl.max(_is_open(bracket, top_k).to(tl.int32), 0) != 0:
+    while any_of(_is_open(bracket, top_k)):
         probe = _next_probe(bracket, visible, top_k, rounds)
-        level = _from_ordinal(probe)[:, None]
-        reached = _count(held >= level)
-        for start in range(lanes, longest, lanes):
-            reached += _count(_load_scores(lines, lengths, start, lanes) >= level)
+        level = from_ordinal(probe)[:, None]
+        reached = count(held[0] >= level)
+        for part in tl.static_range(1, len(held)):
+            reached += count(held[part] >= level)
+        if rest is not None:
+            for start in range(lanes * len(held), rest.longest, lanes):
+                reached += count(load_scores(rest, start, lanes) >= level)
         bracket = _narrow(bracket, probe, reached, top_k)
         rounds += 1
-
-    thresholds = tl.where(visible <= top_k, HIDDEN, _from_ordinal(bracket.low))
-    tl.store(row_slot(statistics, region, rows, THRESHOLD), thresholds, rows.valid)
+    return from_ordinal(bracket.low), bracket.reaching
 
 
 @triton.jit
-def _load_scores(
-    lines: tl.tensor, lengths: tl.tensor, start: tl.tensor, lanes: tl.constexpr
-) -> tl.tensor:
-    columns = start + tl.arange(0, lanes)[None, :]
-    # Lengths are whole tiles already; saying so lets the loads be wide.
-    return tl.load(lines[:, None] + columns, columns < lengths[:, None] // 16 * 16, other=HIDDEN)
+def any_of(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32), 0) != 0
 
 
 @triton.jit
-def _count(flags: tl.tensor) -> tl.tensor:
+def _widened(
+    least: tl.tensor, greatest: tl.tensor, visible: tl.tensor, scores: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    low, high, more = _extent(scores)
+    return tl.minimum(least, low), tl.maximum(greatest, high), visible + more
+
+
+@triton.jit
+def count(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32), 1)
 
 
 @triton.jit
 def _extent(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The least, the greatest and the number of each row's scores that are not hidden or NaN."""
+    """The least, the greatest and the number of each row's scores that are not hidden."""
     ranked = scores > HIDDEN
     least = tl.min(tl.where(ranked, scores, float("inf")), 1)
-    return least, tl.max(tl.where(ranked, scores, HIDDEN), 1), _count(ranked)
+    return least, tl.max(scores, 1), count(ranked)
 
 
 @triton.jit
@@ -147,9 +113,9 @@ def _next_probe(
     at_low = _normal_quantile(bracket.reaching, visible)
     at_high = _normal_quantile(bracket.beyond, visible)
     share = (_normal_quantile(top_k, visible) - at_low) / (at_high - at_low)
-    low, high = _from_ordinal(bracket.low), _from_ordinal(bracket.high)
+    low, high = from_ordinal(bracket.low), from_ordinal(bracket.high)
     middle = (bracket.low >> 1) + (bracket.high >> 1) + 1
-    probe = tl.where(rounds < _GUESSES, _ordinal(low + share * (high - low)), middle)
+    probe = tl.where(rounds < _GUESSES, to_ordinal(low + share * (high - low)), middle)
     return tl.minimum(tl.maximum(probe, bracket.low + 1), bracket.high)
 
 
@@ -166,20 +132,20 @@ def _narrow(bracket: Bracket, probe: tl.tensor, reached: tl.tensor, top_k: tl.te
 
 
 @triton.jit
-def _normal_quantile(count: tl.tensor, visible: tl.tensor) -> tl.tensor:
-    """Up to a factor, the level that `count` of `visible` normal samples reach (Polya's form)."""
-    share = tl.minimum(tl.maximum(count + 0.5, 1.0), visible.to(tl.float32)) / (visible + 1.0)
+def _normal_quantile(reaching: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    """Up to a factor, the level reached by so many of `visible` normal samples (Polya's form)."""
+    share = tl.minimum(tl.maximum(reaching + 0.5, 1.0), visible.to(tl.float32)) / (visible + 1.0)
     size = tl.sqrt(tl.abs(tl.log2(4 * share * (1 - share))))
     return tl.where(share < 0.5, size, -size)
 
 
 @triton.jit
-def _ordinal(number: tl.tensor) -> tl.tensor:
+def to_ordinal(number: tl.tensor) -> tl.tensor:
     """An int32 that orders as the float does, and is 0 for both zeros."""
     bits = number.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit
-def _from_ordinal(ordinal: tl.tensor) -> tl.tensor:
+def from_ordinal(ordinal: tl.tensor) -> tl.tensor:
     return (tl.abs(ordinal) | (ordinal >> 31 << 31)).to(tl.float32, bitcast=True)

@@ -48,12 +48,15 @@ class Architecture(NamedTuple):
     exact_products: str  # the fastest `input_precision` that keeps float32's accuracy
     fast_products: str  # the one to use if torch allows TF32
     rows_ranked_together: int = 1
+    listed_keys_factor: int = 1  # times the table's key lanes, in a tile of listed keys
     has_warp_products: bool = False  # NVIDIA's mma.sync, in which each warp multiplies alone
     card: str | None = None  # the product's name; None if there is no real one
 
 
-# The interpreter pays for each operation and not for each element, so it ranks many rows at once.
-_INTERPRETER = Architecture("sm_90", 2, "tf32x3", "tf32", rows_ranked_together=128)
+# The interpreter pays for each operation and not for each element, so it takes many at once.
+_INTERPRETER = Architecture(
+    "sm_90", 2, "tf32x3", "tf32", rows_ranked_together=128, listed_keys_factor=8
+)
 
 
 def architecture() -> Architecture:
@@ -95,6 +98,8 @@ def suits(kernel: str, entry: Entry) -> bool:
     most = 256 if kernel in ("forward", "query_grad", "key_grad") else TILE
     least_keys = 32 if kernel in ("scores", "decode") else 16
     fits = 16 <= entry.rows <= most and least_keys <= entry.keys <= most
+    if kernel.startswith("listed_"):  # each row needs a key lane of its own
+        fits = 16 <= entry.rows <= TILE and entry.rows <= entry.keys <= 256
     powers_of_two = all(number.bit_count() == 1 for number in entry[:3])
     return fits and powers_of_two and 2 <= entry.warps <= 16 and 1 <= entry.stages <= _MOST_STAGES
 

@@ -11,8 +11,10 @@ import triton
 import triton.language as tl
 
 from fasterattn.kernels.arguments import EMPTY_TILE, FULL_TILE, TILE, Call, Region, Spec
-from fasterattn.kernels.blocks import Area, Keys, Rows
+from fasterattn.kernels.blocks import Area, Keys, Rows, keys_at
+from fasterattn.kernels.lists import listed_keys, listed_steps
 from fasterattn.kernels.memory import line_pointers
+from fasterattn.kernels.scores import Tile
 
 
 class Band(NamedTuple):
@@ -39,7 +41,11 @@ def key_walks(
     call: Call, region: Region, area: Area, rows: Rows, all_edge: tl.tensor, spec: Spec
 ) -> tuple[Walk, Walk]:
     """The interior and the edge of the keys that `rows` may see. `all_edge` empties the first."""
-    return _key_walks(call, region, area, rows, (area.first_key, area.stop_key), all_edge, spec)
+    if spec.listed:
+        edge = Walk(0, listed_steps(call, region, rows, spec), (), 0, FULL_TILE)
+        return Walk(0, 0, (), 0, FULL_TILE), edge
+    else:
+        return _key_walks(call, region, area, rows, (area.first_key, area.stop_key), all_edge, spec)
 
 
 @triton.jit
@@ -100,6 +106,18 @@ def own_share(walk: Walk) -> Walk:
     each = tl.cdiv(walk.stop - walk.first, tl.num_programs(1))
     first = walk.first + tl.program_id(1) * each
     return Walk(first, tl.minimum(first + each, walk.stop), walk.gaps, walk.origin, walk.kind)
+
+
+@triton.jit
+def tile_at(
+    call: Call, region: Region, area: Area, rows: Rows, walk: Walk, step: tl.tensor, spec: Spec
+) -> Tile:
+    """The tile of one step of a walk over keys."""
+    if spec.listed:
+        return Tile(area, rows, listed_keys(call, region, area, rows, step, spec), FULL_TILE)
+    else:
+        start, kind = step_at(call, walk, step, spec)
+        return Tile(area, rows, keys_at(area, rows.head // region.group, start, spec), kind)
 
 
 @triton.jit

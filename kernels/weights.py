@@ -5,10 +5,10 @@ import triton.language as tl
 
 from fasterattn.kernels import softmax
 from fasterattn.kernels.arguments import Call, Region, View, decode_region
-from fasterattn.kernels.blocks import keys_at, own_rows
+from fasterattn.kernels.blocks import own_rows
 from fasterattn.kernels.memory import line_pointers, load_tile, store
-from fasterattn.kernels.scores import Tile, score
-from fasterattn.kernels.walk import own_share, step_at, whole_key_walk
+from fasterattn.kernels.scores import score
+from fasterattn.kernels.walk import key_walks, own_share, tile_at
 
 
 @triton.jit
@@ -20,13 +20,10 @@ def write_weights(call: Call, encoded: Region, spec: tl.constexpr, result: View)
     normaliser, _row_sum = softmax.restore(call, region, rows, spec)
     lines = line_pointers(result, rows.batch, rows.heads, rows.index)
 
-    walk = own_share(
-        whole_key_walk(call, region, area, rows, (area.first_key, area.stop_key), spec)
-    )
+    walk = own_share(key_walks(call, region, area, rows, True, spec)[1])
     for step in range(walk.first, walk.stop):
-        start, kind = step_at(call, walk, step, spec)
-        keys = keys_at(area, rows.head // region.group, start, spec)
-        tile = Tile(area, rows, keys, kind)
+        tile = tile_at(call, region, area, rows, walk, step, spec)
+        keys = tile.keys
         scores, _ = score(call, region, tile, (query, load_tile(call.key, keys)), True, spec)
         inside = rows.valid[:, None] & (keys.index < result.width)[None, :]
         weights = softmax.weights_of(call, scores, normaliser, spec)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.checks import check_sequences
-from fasterattn._core.indices import with_indices_as_mask
+from fasterattn._core.indices import check_indices, with_indices_as_mask
 from fasterattn._core.problem import Gradients, Problem, Saved
 
 if importlib.util.find_spec("triton") is None:
@@ -37,6 +37,8 @@ def backward(
     lse_grad: Tensor | None,
     with_bias_grad: bool,
 ) -> Gradients:
+    if problem.indices is not None and not tuning.INTERPRETED:  # that runs its programs in order
+        _alert_if_determinism_is_asked_for()
     with _on_device(problem):
         return attention.backward(problem, saved, output_grad, lse_grad, with_bias_grad)
 
@@ -44,6 +46,25 @@ def backward(
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
     with _on_device(problem):
         return attention.weights(with_indices_as_mask(problem))
+
+
+def top_k_indices(problem: Problem) -> Tensor:
+    with _on_device(problem):
+        return attention.top_k_indices(problem)
+
+
+def _alert_if_determinism_is_asked_for() -> None:
+    """As torch's own operators do."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        "on a GPU, the backward pass of attention(indices=...) adds atomically and is not "
+        "deterministic, but torch.use_deterministic_algorithms(True) is set. The same keys given "
+        "as a mask have deterministic gradients"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise RuntimeError(message)
+    warnings.warn(message, stacklevel=2)
 
 
 def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
@@ -58,6 +79,7 @@ def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
             "CPU tensors in Triton's interpreter, set TRITON_INTERPRET=1 before starting Python."
         )
     check_sequences(problem)
+    check_indices(problem)
     return _interpreting()
 
 

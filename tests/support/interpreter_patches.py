@@ -149,6 +149,12 @@ def _store(store, builder, pointers, values, mask, *rest):
     return store(builder, pointers, values, mask, *rest)
 
 
+@_wraps(InterpreterBuilder, "create_atomic_rmw")
+def _update(update, builder, operation, pointers, values, mask, *rest):
+    _check_bounds(pointers, mask)
+    return update(builder, operation, pointers, values, mask, *rest)
+
+
 @_wraps(interpreter, "_patch_lang_tensor")
 def _allow_loop_bounds(patch, tensor, scope):
     """Triton 3.6 calls int() on an array of one element, which numpy 2.4 refuses."""
