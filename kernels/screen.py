@@ -15,13 +15,14 @@ import triton.language as tl
 
 from fasterattn.kernels.arguments import Call, Region, ceil_div, decode_region
 from fasterattn.kernels.blocks import Rows, flagged_rows, own_rows
+from fasterattn.kernels.candidates import append
 from fasterattn.kernels.memory import load_tile, row_number, row_slot, scratch_row
 from fasterattn.kernels.plan import Plan
-from fasterattn.kernels.ranking import NOT_RANKED, Scratch, key_lines, score_lines, scratch_width
+from fasterattn.kernels.ranking import NOT_RANKED, Scratch, scratch_width
 from fasterattn.kernels.score_rows import saved_thresholds, scores_to_rank, store_bits
-from fasterattn.kernels.scores import HIDDEN, Tile
+from fasterattn.kernels.scores import HIDDEN
 from fasterattn.kernels.softmax import LOWEST, THRESHOLD
-from fasterattn.kernels.threshold import any_of, count, find_thresholds, from_ordinal, to_ordinal
+from fasterattn.kernels.threshold import any_of, find_thresholds, from_ordinal, to_ordinal
 from fasterattn.kernels.walk import key_walks, tile_at
 
 MOST_SCREENED = 128  # the largest k; its best scores take 96 registers a thread
@@ -106,7 +107,7 @@ def _screen(
                 if buffers.crowded is None:
                     is_early = tile.keys.index[None, :] <= last_tie[:, None]
                     reaches &= is_early | (scores > bounds[:, None])
-                found = _append(buffers.candidates, region, tile, scores, reaches, found)
+                found = append(buffers.candidates, region, tile, scores, reaches, found, spec)
             elif buffers.crowded is not None:
                 store_bits(buffers.selection, region, tile, scores >= bounds[:, None], spec)
         passes += 1
@@ -141,25 +142,6 @@ def _first_search(best: tl.tuple, top_k: tl.tensor, span: tl.tensor) -> Search:
         kth = tl.where(best[place] >= thresholds[:, None], best[place], kth)
     low = _level(tl.where(reaching < top_k, LOWEST, tl.min(kth, 1)), span)
     return Search(low, _level(tl.max(best[0], 1), span) + span - 1, low)
-
-
-@triton.jit
-def _append(
-    candidates: Scratch,
-    region: Region,
-    tile: Tile,
-    scores: tl.tensor,
-    reaches: tl.tensor,
-    found: tl.tensor,
-) -> tl.tensor:
-    """Returns how many each row has found now, whether or not they had room."""
-    numbers = scratch_row(region, tile.rows)
-    places = (found - 1)[:, None] + tl.cumsum(reaches.to(tl.int32), 1)
-    room = tl.where(tile.rows.valid, scratch_width(candidates), 0)
-    stored = reaches & (places < room[:, None])
-    tl.store(score_lines(candidates, numbers)[:, None] + places, scores, stored)
-    tl.store(key_lines(candidates, numbers)[:, None] + places, tile.keys.index[None, :], stored)
-    return found + count(reaches)
 
 
 @triton.jit

@@ -29,6 +29,10 @@ def _everything(length):
     }
 
 
+def _indices(length, heads=4):
+    return {"indices": torch.empty(2, heads, length, 64, dtype=torch.int32)}
+
+
 # Causal and window attention run the same compiled kernels as plain attention.
 OPTIONS = {
     "plain": lambda length: {},
@@ -41,7 +45,14 @@ OPTIONS = {
     "row_bias": lambda length: {"bias": torch.empty(2, 1, 1, length)},
     "packed": lambda length: {"cu_seqlens": (torch.tensor([0, 9, length]),) * 2, "causal": True},
     "top_k": lambda length: {"top_k": 8},
+    "top_64": lambda length: {"top_k": 64},
+    "top_128": lambda length: {"top_k": 128},
+    "large_k": lambda length: {"top_k": 129},
+    "indices": _indices,
+    "shared_indices": lambda length: _indices(length, heads=2) | {"index_block_size": 16},
     "everything": _everything,
+    "indices_everything": lambda length: _everything(length) | _indices(length),
+    "top_k_indices": lambda length: {"top_k": 64},
     "weights": _everything,
     "decode": lambda length: {"causal": True, "query_offset": length - 1},
     "decode_everything": lambda length: _everything(length) | {"query_offset": length - 1},
@@ -61,6 +72,9 @@ def run(case, length=1024):
     problem = _verify._describe({"query": query, "key": key, "value": key, **options})
     if name == "weights":
         attention.weights(problem._replace(seed=None))
+        return
+    if name == "top_k_indices":
+        attention.top_k_indices(problem)
         return
     _, saved = attention.forward(problem, for_backward=not decoding)
     if saved is not None:
