@@ -74,12 +74,15 @@ def _plan_weights(
 
 
 def top_k_indices(problem: Problem) -> Tensor:
-    problem, result = problem._replace(value=problem.key[..., :0]), empty_top_k_indices(problem)
-    if not result.numel() or not problem.key.shape[2]:
-        return result.fill_(PADDING)
-    run(_plan_top_k_indices, _with_lines(problem), result)
+    wanted = cast(int, problem.top_k)
+    top_k = min(wanted, problem.key.shape[2])
+    problem = problem._replace(value=problem.key[..., :0], top_k=top_k)
+    found = empty_top_k_indices(problem)
+    if found.numel():
+        run(_plan_top_k_indices, _with_lines(problem), found)
     # A mask's tiles and the caller's lists come in any order. Unsigned, the padding is greatest.
-    return result.bitwise_xor_(_SIGN_BIT).sort().values.bitwise_xor_(_SIGN_BIT)
+    rising = found.bitwise_xor_(_SIGN_BIT).sort().values.bitwise_xor_(_SIGN_BIT)
+    return torch.nn.functional.pad(rising, (0, wanted - top_k), value=PADDING)
 
 
 def _plan_top_k_indices(program: Program, problem: Problem, result: Buffer) -> None:

@@ -77,7 +77,7 @@ class Plan(NamedTuple):
         return min(self.most_keys, self.region.highest - self.region.lowest + 1)
 
     def tiling(self, kernel: str) -> Tiling:
-        """For forward, query_grad, key_grad, bias_grad, listed_grad, selection or weights."""
+        """For forward, weights, selection, screen, or one of the four `*_grad` kernels."""
         query, tiles = self.problem.query, self.call.tiles
         name = self.table_row(kernel)
         head_size = max(query.shape[3], self.problem.value.shape[3])
@@ -87,15 +87,16 @@ class Plan(NamedTuple):
         if self.is_listed:
             fold = min(power_of_two(self.region.group), rows) if self._heads_share_lists() else 1
             listed = 1 if self.region.queries == 1 else rows // fold
-            keys, stages = keys * chip.listed_keys_factor, 2 * stages - 1  # see below
+            keys *= chip.listed_keys_factor
         elif tiles is not None:
             keys = min(keys, TILE)
-            if tiles.entries is not None and self.call.bias is None:
-                # Triton shares the stages between the list's loads and those that they address.
-                # Tiles of a bias would not leave room for that many.
-                stages = 2 * stages - 1
+        lists_tiles = tiles is not None and tiles.entries is not None
+        if self.is_listed or (lists_tiles and self.call.bias is None):
+            # Triton shares the stages between a list's loads and those that they address.
+            # Tiles of a bias would not leave room for that many.
+            stages = 2 * stages - 1
         # The selection ignores torch's setting, which could change before the backward pass.
-        allow_tf32 = kernel != "selection" and self.program.allows_tf32
+        allow_tf32 = kernel not in ("selection", "screen") and self.program.allows_tf32
         exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
         spec = Spec(
             rows=rows,
@@ -128,13 +129,9 @@ class Plan(NamedTuple):
     def _heads_share_lists(self) -> bool:
         """Whether all heads of a group list the same keys, and a mask hides the same of those."""
         lists, tiles = self.call.lists, self.call.tiles
-        if (
-            lists.lengths is not None
-            or lists.mask.head_stride
-            or (tiles and tiles.spans.head_stride)
-        ):
-            return False
-        return lists.entries.head_stride == 0 or lists.sharing != encode(1)
+        masks_differ = lists.mask.head_stride or (tiles is not None and tiles.spans.head_stride)
+        is_shared = lists.entries.head_stride == 0 or decoded(lists.sharing) > 1
+        return is_shared and lists.lengths is None and not masks_differ
 
     def table_row(self, kernel: str) -> str:
         """The row of the tuning table that `kernel` uses here."""
@@ -144,6 +141,8 @@ class Plan(NamedTuple):
             return "decode"
         if kernel in ("selection", "weights"):
             return "scores"
+        if kernel == "screen":
+            return kernel
         if kernel == "bias_grad":
             return "general_query_grad"
         # Options take registers and shared memory.

@@ -79,8 +79,7 @@ def new_scratch(program: Program, rows: int, width: int, run: int) -> Scratch:
 
 
 def listing(entries: Buffer, lengths: Buffer | None) -> Listing:
-    width = entries.shape[-1]
-    return Listing(entries, encode(width), lengths)
+    return Listing(entries, encode(entries.shape[-1]), lengths)
 
 
 def rank(plan: Plan, scratch: Scratch, result: Bits | Listing) -> None:
@@ -202,7 +201,7 @@ def _write_lists(
     last_tie: tl.tensor,
     lanes: tl.constexpr,
 ) -> None:
-    width = decode(result.encoded_width).to(tl.int32)
+    width = decode(result.encoded_width)
     lines, written = result.entries + numbers.to(tl.int64)[:, None] * width, tl.zeros_like(last_tie)
     for start in range(0, ranked.stored.longest, lanes):
         kept, keys = _kept(scratch, ranked, last_tie, start, lanes)

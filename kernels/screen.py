@@ -25,7 +25,9 @@ from fasterattn.kernels.softmax import LOWEST, THRESHOLD
 from fasterattn.kernels.threshold import any_of, find_thresholds, from_ordinal, to_ordinal
 from fasterattn.kernels.walk import key_walks, tile_at
 
-MOST_SCREENED = 128  # the largest k; its best scores take 96 registers a thread
+MOST_SCREENED = 128  # the largest k
+_HELD_BY_A_WARP = 2048  # best scores: 64 registers a thread, past which the loop spills
+_MOST_WARPS = 16
 # A pass's task. The last two write the selection from the saved thresholds.
 BOUND, _COLLECT, COMPARE, COMPARE_CROWDED, _DONE = (tl.constexpr(task) for task in range(5))
 _LEAST_ORDINAL = tl.constexpr(-(2**31))
@@ -57,8 +59,10 @@ def capacity(top_k: int) -> int:
 def screen(plan: Plan, buffers: Buffers, task: Any) -> None:
     """BOUND goes on to fill the candidates."""
     assert plan.top_k is not None
-    tiling = plan.tiling("selection")
+    tiling = plan.tiling("screen")
     depth = ceil_div(3 * plan.top_k, 2 * tiling.keys)  # with fewer, the bound is loose
+    if depth * tiling.rows * tiling.keys > _HELD_BY_A_WARP * tiling.warps:
+        tiling = tiling._replace(warps=min(2 * tiling.warps, _MOST_WARPS))
     grid = (plan.row_programs(tiling),)
     plan.launch(_screen, grid, tiling, buffers, task.value, plan.top_k, depth)
 

@@ -96,7 +96,7 @@ def suits(kernel: str, entry: Entry) -> bool:
     """Whether `kernel` is right with these tiles. They may still be too large for the chip."""
     # A mask's lists and the selection's words each cover TILE lanes, written 32 keys at a time.
     most = 256 if kernel in ("forward", "query_grad", "key_grad") else TILE
-    least_keys = 32 if kernel in ("scores", "decode") else 16
+    least_keys = 32 if kernel in ("scores", "screen", "decode") else 16
     fits = 16 <= entry.rows <= most and least_keys <= entry.keys <= most
     if kernel.startswith("listed_"):  # each row needs a key lane of its own
         fits = 16 <= entry.rows <= TILE and entry.rows <= entry.keys <= 256

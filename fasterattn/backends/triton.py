@@ -22,6 +22,7 @@ if importlib.util.find_spec("triton") is None:
 from fasterattn.kernels import attention, tuning
 
 _INTERPRETER_LOCK = threading.Lock()
+_RUNS_IN_ORDER = tuning.INTERPRETED  # one program at a time, so that even atomics repeat
 _ALREADY_THERE = contextlib.nullcontext()
 
 
@@ -37,7 +38,7 @@ def backward(
     lse_grad: Tensor | None,
     with_bias_grad: bool,
 ) -> Gradients:
-    if problem.indices is not None and not tuning.INTERPRETED:  # that runs its programs in order
+    if problem.indices is not None and not _RUNS_IN_ORDER:
         _alert_if_determinism_is_asked_for()
     with _on_device(problem):
         return attention.backward(problem, saved, output_grad, lse_grad, with_bias_grad)

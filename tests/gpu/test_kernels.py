@@ -1,9 +1,10 @@
-"""The paths that only the Triton backend has: other tiles, split keys, cut regions, bad offsets."""
+"""The paths that only the Triton backend has: other tiles, split keys, bad offsets."""
 
 import itertools
 
 import pytest
 import torch
+from gpu.options import options_of
 from support.inputs import offsets, operands
 from support.processes import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,20 +15,10 @@ from fasterattn.testing import _verify
 
 pytest.importorskip("triton")
 
-from fasterattn.kernels import attention, selection, threshold, tuning
-from fasterattn.kernels.program import Program
+from fasterattn.kernels import attention, tuning
 
 # Some tests go below the backend, which is what keeps the interpreter's numpy quiet about inf.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def options_of(name, queries, keys):
-    return {
-        "window": {"window": (21, 3), "query_offset": keys - queries, "dropout_p": 0.2},
-        "mask": {"mask": torch.rand(queries, keys) < 0.5, "bias": torch.randn(queries, keys)},
-        "padding": {"mask": torch.arange(keys) < 50, "bias": torch.randn(keys)},
-        "packed": {"cu_seqlens": (offsets(30, 0, queries - 33), offsets(7, 5, keys - 13))},
-    }[name]
 
 
 @pytest.mark.parametrize(
@@ -35,7 +26,8 @@ def options_of(name, queries, keys):
 )
 def test_the_smallest_tiles(target, monkeypatch, name, top_k):
     def smallest(kernel, *_):
-        return tuning.Entry(32, 32, 4, 1) if kernel == "scores" else tuning.Entry(32, 16, 4, 1)
+        least = tuning.Entry(16 if kernel.startswith("listed_") else 32, 16, 4, 1)
+        return tuning.Entry(32, 32, 4, 1) if kernel in ("scores", "screen") else least
 
     monkeypatch.setattr(tuning, "entry", smallest)
     target.check(*operands(70, 75, heads=1), top_k=top_k, **options_of(name, 70, 75))
@@ -60,41 +52,6 @@ def test_every_table_entry_suits_its_kernel():
 def test_decoding_splits_the_keys_and_folds_the_group(target, launches, options):
     target.check(*operands(2, 530, heads=3, key_heads=1), gradients=False, **options)
     assert [grid for name, grid, _ in launches if name == "_attend"] == [(1, 2)]
-
-
-@pytest.mark.parametrize(
-    ("name", "batch", "heads", "queries", "rows"),
-    [("mask", 3, 1, 17, 40), ("padding", 1, 4, 17, 40), ("window", 1, 2, 70, 90),
-     ("mask", 1, 2, 70, 90), ("packed", 1, 2, 70, 90)],
-    ids=["by-batch", "by-head", "by-row", "by-row-with-bias", "by-row-packed"],
-)  # fmt: skip
-def test_top_k_in_pieces(target, monkeypatch, launches, name, batch, heads, queries, rows):
-    """Budgets so small that the selection holds `rows` rows, and the scores two thirds of that."""
-    monkeypatch.setattr(selection, "SELECTION_BYTES", rows * 16)
-    monkeypatch.setattr(selection, "SCORE_BYTES", rows * 2 // 3 * 128 * 4)
-    inputs = operands(queries, 75, batch=batch, heads=heads, key_heads=max(heads // 2, 1))
-    target.check(*inputs, top_k=5, **options_of(name, queries, 75))
-    sizes = [plan.region.size for kernel, _, plan in launches if kernel == "_attend"]
-    assert len(sizes) > 1
-    assert max(sizes) <= rows
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(100_000, 100_000), (30_000, 1_000_000)])
-def test_top_k_scratch_is_bounded_at_any_length(monkeypatch, queries, keys):
-    monkeypatch.setattr(
-        tuning, "architecture", lambda: tuning._INTERPRETER._replace(processors=132)
-    )
-    monkeypatch.setattr(Program, "run", lambda program, *_: used.append(program.scratch_bytes))
-    query, key = (torch.empty(1, 2, length, 64, device="meta") for length in (queries, keys))
-    used = []
-    attention.forward(_verify._describe({"query": query, "key": key, "value": key, "top_k": 9}))
-    assert 0 < used[0] <= 256e6
-
-
-def test_a_row_of_scores_longer_than_the_registers_hold(target, monkeypatch):
-    monkeypatch.setattr(threshold, "MOST_HELD", 64)
-    inputs = operands(5, 200, heads=1, integers=True)
-    target.check(*inputs, top_k=30, scale=0.25, exact_scores=True)
 
 
 def test_a_sparse_mask_that_is_sliced_over_batch_axes(target):
