@@ -3,7 +3,8 @@
 #
 #   benchmarks/run_gpu.sh OUTDIR [SECTION...]
 #
-# Sections, most important first: build check dense masks decode top_k variants compiled tests.
+# Sections, most important first:
+#   build check dense masks decode top_k indices variants compiled tests
 # `tune` runs only when named. It leaves its tiles in OUTDIR, and later sections use them.
 # PYTHON picks the interpreter, and TOTAL_SECONDS another budget.
 set -uo pipefail
@@ -26,11 +27,11 @@ total_seconds=${TOTAL_SECONDS:-470}
 # The sections still to run divide the time that is left in these proportions. So a section gains
 # what an earlier one did not use, and no choice of sections can overrun the budget.
 declare -A shares=(
-  [build]=40 [check]=100 [dense]=65 [masks]=60 [decode]=25 [top_k]=45 [variants]=55 [compiled]=50
-  [tests]=30 [tune]=400
+  [build]=40 [check]=100 [dense]=65 [masks]=60 [decode]=25 [top_k]=45 [indices]=30 [variants]=45
+  [compiled]=40 [tests]=20 [tune]=400
 )
 sections=("$@")
-[ $# -gt 0 ] || sections=(build check dense masks decode top_k variants compiled tests)
+[ $# -gt 0 ] || sections=(build check dense masks decode top_k indices variants compiled tests)
 shares_left=0
 for section in "${sections[@]}"; do
   [ -n "$section" ] && [ -n "${shares[$section]:-}" ] ||

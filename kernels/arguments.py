@@ -59,6 +59,7 @@ class Lists(NamedTuple):
     mask: View  # uint8, read at the listed keys alone; its pointer is None if there is none
     # If top-k chose them, the entries are [the region's rows, n], and only padding follows:
     lengths: Any = None  # int32 [the region's rows]
+    scores: Any = None  # float32, laid out as the entries are
     end: None = None
 
 
@@ -132,6 +133,7 @@ class Spec(NamedTuple):
     keys: Any  # key lanes in a tile
     fold: Any  # query heads of one group that share a tile's query lanes
     listed: Any  # queries that divide the key lanes among their lists; 0 if there are no lists
+    scored: Any  # the lists' own scores serve, so that no key is read
     transposed: Any  # tiles are [keys, rows]
     unscaled: Any  # scores stay bare dot products, and `to_log2` holds the scale
     shifted: Any  # the backward pass tries `shifted_weights` first

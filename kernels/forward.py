@@ -22,10 +22,11 @@ from fasterattn.kernels.arguments import (
 )
 from fasterattn.kernels.blocks import Area, Rows, own_rows, scratch_rows
 from fasterattn.kernels.dropout import survives
+from fasterattn.kernels.lists import chosen_scores
 from fasterattn.kernels.memory import load_tile, scaled, scratch_row, store_tile, zero_tile
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import add_product, score
+from fasterattn.kernels.scores import HIDDEN, add_product, is_listed, score
 from fasterattn.kernels.softmax import LOWEST, Softmax
 from fasterattn.kernels.walk import Walk, key_walks, own_share, tile_at
 
@@ -119,8 +120,12 @@ def _add_keys(
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in range(walk.first, walk.stop):
             tile = tile_at(call, region, area, rows, walk, step, spec)
-            key = load_tile(call.key, tile.keys, edge)
-            scores, _ = score(call, region, tile, (query, key), edge, spec)
+            if spec.scored:
+                chosen = chosen_scores(call, region, rows, step, spec)
+                scores = tl.where(is_listed(tile, spec), chosen[None, :], HIDDEN)
+            else:
+                key = load_tile(call.key, tile.keys, edge)
+                scores, _ = score(call, region, tile, (query, key), edge, spec)
             state, weights, rescale = softmax.update(call, state, scores)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)

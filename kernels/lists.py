@@ -67,11 +67,11 @@ def given_lists(problem: Problem) -> Lists:
     )
 
 
-def chosen_lists(entries: Buffer, lengths: Buffer) -> Lists:
-    """`entries` is [rows, n] and contiguous. It names only visible keys."""
+def chosen_lists(entries: Buffer, lengths: Buffer, scores: Buffer) -> Lists:
+    """`entries` and `scores` are [rows, n] and contiguous. They have only visible keys."""
     width = entries.shape[1]
     view = View(entries, 0, 0, width, 1, encode(width), constant(1))
-    return Lists(view, encode(1), None, _NO_MASK, lengths)
+    return Lists(view, encode(1), None, _NO_MASK, lengths, scores)
 
 
 @triton.jit
@@ -103,19 +103,37 @@ def listed_keys(
     call: Call, region: Region, area: Area, rows: Rows, step: tl.tensor, spec: Spec
 ) -> Keys:
     """A lane is not valid, and nothing is read for it, if its entry is stray or its key hidden."""
-    steps = tl.arange(0, spec.keys) // (spec.keys // spec.listed)
-    tokens, places = rows.start + steps, places_at(step, spec)
-    valid = (tokens >= rows.first) & (tokens <= rows.last)
-    valid &= places < decode(call.lists.entries.width)
-    owners = Rows(rows.batch, rows.head, rows.start, steps, tokens, valid, rows.head, 0, 0)
+    owners, places = _owners(call.lists, rows, step, spec)
     if call.lists.lengths is None:
         index = _given_keys(call.lists, region, owners, places)
         valid = _is_seen(call, region, owners, index, spec)
     else:
-        lines = scratch_row(region, owners) * call.lists.entries.line_stride
-        index = tl.load(call.lists.entries.pointer + lines + places, valid, other=-1)
+        offsets = _chosen_offsets(call.lists, region, owners, places)
+        index = tl.load(call.lists.entries.pointer + offsets, owners.valid, other=-1)
         valid = index >= 0
     return Keys(area.batch, rows.head // region.group, 0, index, index, valid)
+
+
+@triton.jit
+def chosen_scores(call: Call, region: Region, rows: Rows, step: tl.tensor, spec: Spec) -> tl.tensor:
+    """For each key lane, the score by which top-k chose it. Padding's is undefined."""
+    owners, places = _owners(call.lists, rows, step, spec)
+    offsets = _chosen_offsets(call.lists, region, owners, places)
+    return tl.load(call.lists.scores + offsets, owners.valid, other=0.0)
+
+
+@triton.jit
+def _owners(lists: Lists, rows: Rows, step: tl.tensor, spec: Spec) -> tuple[Rows, tl.tensor]:
+    """For each key lane, the query that lists it, and its place in that list."""
+    steps = tl.arange(0, spec.keys) // (spec.keys // spec.listed)
+    tokens, places = rows.start + steps, places_at(step, spec)
+    valid = (tokens >= rows.first) & (tokens <= rows.last) & (places < decode(lists.entries.width))
+    return Rows(rows.batch, rows.head, rows.start, steps, tokens, valid, rows.head, 0, 0), places
+
+
+@triton.jit
+def _chosen_offsets(lists: Lists, region: Region, owners: Rows, places: tl.tensor) -> tl.tensor:
+    return scratch_row(region, owners) * lists.entries.line_stride + places
 
 
 @triton.jit

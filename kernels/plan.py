@@ -98,11 +98,14 @@ class Plan(NamedTuple):
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel not in ("selection", "screen") and self.program.allows_tf32
         exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
+        # Under TF32, backward's scores would not be the ones that the selection gave.
+        scored = self.is_listed and self.call.lists.scores is not None and not allow_tf32
         spec = Spec(
             rows=rows,
             keys=keys,
             fold=fold,
             listed=listed,
+            scored=scored and kernel == "forward",
             transposed=kernel == "key_grad",
             unscaled=self.unscaled,
             shifted=self.unscaled and query.dtype is not torch.float32,

@@ -57,8 +57,9 @@ class Listing(NamedTuple):
 
     entries: Any  # int32 [rows, width]
     encoded_width: int
-    # int32 [the region's rows]. If None, the rows are all the call's, and ties go to lower keys.
-    lengths: Any
+    # Without these two, the rows are all the call's, and ties go to the lower keys.
+    lengths: Any  # int32 [the region's rows]
+    scores: Any  # float32, laid out as the entries are
     end: None = None
 
 
@@ -78,8 +79,10 @@ def new_scratch(program: Program, rows: int, width: int, run: int) -> Scratch:
     return Scratch(scores, keys, lengths, encode(width // TILE.value), constant(run))
 
 
-def listing(entries: Buffer, lengths: Buffer | None) -> Listing:
-    return Listing(entries, encode(entries.shape[-1]), lengths)
+def listing(
+    entries: Buffer, lengths: Buffer | None = None, scores: Buffer | None = None
+) -> Listing:
+    return Listing(entries, encode(entries.shape[-1]), lengths, scores)
 
 
 def rank(plan: Plan, scratch: Scratch, result: Bits | Listing) -> None:
@@ -162,13 +165,13 @@ def _write_bits(bits: Bits, rows: Rows, ranked: Ranked, lanes: tl.constexpr) -> 
 @triton.jit
 def _kept(
     scratch: Scratch, ranked: Ranked, last_tie: tl.tensor, start: tl.tensor, lanes: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Which of some columns are kept, and their keys."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which of some columns are kept, their keys, and their scores."""
     scores = load_scores(ranked.stored, start, lanes)
     columns, reaches = start + tl.arange(0, lanes)[None, :], scores >= ranked.thresholds
     keys = tl.load(ranked.key_lines[:, None] + columns // scratch.run, reaches, other=0)
     keys += columns % scratch.run
-    return reaches & ((scores > ranked.thresholds) | (keys <= last_tie[:, None])), keys
+    return reaches & ((scores > ranked.thresholds) | (keys <= last_tie[:, None])), keys, scores
 
 
 @triton.jit
@@ -202,16 +205,16 @@ def _write_lists(
     lanes: tl.constexpr,
 ) -> None:
     width = decode(result.encoded_width)
-    lines, written = result.entries + numbers.to(tl.int64)[:, None] * width, tl.zeros_like(last_tie)
+    lines, written = numbers.to(tl.int64)[:, None] * width, tl.zeros_like(last_tie)
     for start in range(0, ranked.stored.longest, lanes):
-        kept, keys = _kept(scratch, ranked, last_tie, start, lanes)
+        kept, keys, scores = _kept(scratch, ranked, last_tie, start, lanes)
         places = written[:, None] + tl.cumsum(kept.to(tl.int32), 1) - 1
-        tl.store(lines + places, keys, kept & (places < width))  # a repeated entry may pass it
+        fits = kept & (places < width)  # a repeated entry may pass it
+        tl.store(result.entries + lines + places, keys, fits)
+        if result.scores is not None:
+            tl.store(result.scores + lines + places, scores, fits)
         written += count(kept)
     for start in range(0, width, lanes):
         places = start + tl.arange(0, lanes)[None, :]
-        tl.store(
-            lines + places,
-            _PADDING,
-            valid[:, None] & (places >= written[:, None]) & (places < width),
-        )
+        is_spare = valid[:, None] & (places >= written[:, None]) & (places < width)
+        tl.store(result.entries + lines + places, _PADDING, is_spare)

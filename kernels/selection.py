@@ -1,8 +1,8 @@
 """Exact top-k as a step of its own: it hands on plans whose rows attend to the chosen keys.
 
 Scores reach scratch through `screen`, which keeps a few candidates, or `score_rows`, which keeps
-them all. `rank` then writes the chosen keys: as lists, which are gathered, or as a bit for each
-score, which the dense kernels apply like a mask.
+them all. `rank` then writes the chosen keys: as lists, whose values are gathered, or as a bit for
+each score, which the dense kernels apply like a mask.
 
 Only thresholds are saved. To recall the selection, the compiled kernel that gave the scores runs
 again and compares, so no threshold ever meets a score that another kernel rounded.
@@ -25,7 +25,7 @@ from fasterattn.kernels.score_rows import score_rows
 # Each is large enough that a launch outlasts the Python that starts the next one.
 RANKING_BYTES = 128 * 2**20
 SELECTION_BYTES = 64 * 2**20
-_LISTED_BYTES = 12  # for each place: a score, its key, and the key if it is chosen
+_LISTED_BYTES = 16  # for each place: a score and its key, and both again if they are chosen
 
 
 def regions(problem: Problem) -> list[Region]:
@@ -92,17 +92,18 @@ def list_exactly(plan: Plan, result: Buffer) -> None:
     pieces, scratch = _room_to_list(plan)
     for piece in pieces:
         _fill(piece, scratch, None)
-        rank(piece, scratch, listing(result, None))
+        rank(piece, scratch, listing(result))
 
 
 def _chosen_as_lists(plan: Plan, crowded: Buffer | None) -> Iterator[Plan]:
     pieces, scratch = _room_to_list(plan)
     entries = plan.program.scratch(torch.int32, *scratch.scores.shape)
+    scores = plan.program.scratch(torch.float32, *scratch.scores.shape)
     lengths = plan.program.scratch(torch.int32, *scratch.lengths.shape)
     for piece in pieces:
         _fill(piece, scratch, crowded)
-        rank(piece, scratch, listing(entries, lengths))
-        yield piece.with_fields(lists=chosen_lists(entries, lengths), tiles=None)
+        rank(piece, scratch, listing(entries, lengths, scores))
+        yield piece.with_fields(lists=chosen_lists(entries, lengths, scores), tiles=None)
 
 
 def _is_screened(plan: Plan) -> bool:

@@ -146,7 +146,7 @@ class AttentionCase(CallCase):
     ) -> dict[str, float]:
         if "dropout_p" in options:
             return {}  # each contender drops other weights; ours were checked with the gradients
-        if "top_k" in options:
+        if "top_k" in options or "indices" in options:
             calls = {n: c for n, c in calls.items() if n == OURS or n.startswith("textbook")}
         rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
         given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True))
@@ -157,6 +157,10 @@ class AttentionCase(CallCase):
 
     def _visible_flops(self, query: Tensor, key: Tensor, options: Options) -> float | None:
         batch, heads, queries, _ = self.shape
+        if "indices" in options:
+            listed = int((options["indices"] >= 0).sum()) * options.get("index_block_size", 1)
+            pairs = listed * batch * heads * queries / options["indices"].shape[:-1].numel()
+            return self._flops(pairs, pairs)
         if queries * self.key_count > _MOST_COUNTED_PAIRS:
             return None
         mask = peers.visible(query, key, options)

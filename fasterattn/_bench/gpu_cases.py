@@ -83,16 +83,33 @@ DECODE: list[Case] = [
 ]
 
 TOP_K: list[Case] = [
-    case
+    replace(case, floors={"textbook": 8.0})
+    if (case.family, case.key_count) == ("top 64 forward", 8192)
+    else case
     for case in _sweep(
         {"top 64": patterns.top_64, "top 10%": patterns.top_tenth},
-        (4096, 8192, 1024),
+        (8192, 4096, 1024),
         peers=("textbook", OWN_DENSE),
         floors={"textbook": 4.0},
     )
     # Past 4k the textbook's backward pass takes too long, and then too much memory.
     if case.shape[2] <= 4096 or not case.family.endswith("backward")
 ]
+
+# No target is set for these: what a gather costs beside a product is not known until it is timed.
+_BESIDE_DENSE: dict[str, Any] = {"peers": (OWN_DENSE,)}
+INDICES: list[Case] = [
+    *_sweep({"indices, 64 for each head": patterns.listed(64)}, (16384, 4096), **_BESIDE_DENSE),
+    *_sweep(
+        {
+            "indices, 512 for all heads": patterns.listed(512, lists=1),
+            "indices, 8 blocks of 64 for all heads": patterns.listed(8, lists=1, block_size=64),
+        },
+        (16384,), key_heads=1, **_BESIDE_DENSE,
+    ),
+    decode("indices, decode on 2,048", 16, 32768, options=patterns.listed(2048, lists=1),
+           replayed=True, **_BESIDE_DENSE),
+]  # fmt: skip
 
 VARIANTS: list[Case] = [
     case

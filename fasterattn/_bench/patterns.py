@@ -81,3 +81,16 @@ def top_tenth(_: int, __: int, ___: int, keys: int) -> Options:
 
 def top_64(_: int, __: int, ___: int, keys: int) -> Options:
     return {"top_k": min(64, keys // 2)}
+
+
+def listed(entries: int, lists: int | None = None, block_size: int = 1) -> Pattern:
+    """A random entry from each of so many equal ranges. Each head has a list, or `lists` serve all."""
+
+    def pattern(batch: int, heads: int, queries: int, keys: int) -> Options:
+        blocks = -(-keys // block_size)
+        count = min(entries, max(blocks // 2, 1))
+        shape, step = (batch, heads if lists is None else lists, queries, count), blocks // count
+        indices = torch.randint(step, shape) + step * torch.arange(count)
+        return {"indices": indices.int(), "index_block_size": block_size}
+
+    return pattern

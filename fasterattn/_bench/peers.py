@@ -100,7 +100,7 @@ def compiled_textbook(query: Tensor, key: Tensor, value: Tensor, options: Option
 
 def own_dense(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """fasterattn with every key kept, which shows what the selection costs."""
-    return own(query, key, value, options | {"top_k": None})
+    return own(query, key, value, options | {"top_k": None, "indices": None, "index_block_size": 1})
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Tensor]:

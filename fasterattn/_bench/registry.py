@@ -187,6 +187,7 @@ SUITES: dict[str, list[Case]] = {
     "gpu-masks": gpu_cases.MASKS,
     "gpu-decode": gpu_cases.DECODE,
     "gpu-top-k": gpu_cases.TOP_K,
+    "gpu-indices": gpu_cases.INDICES,
     "gpu-variants": gpu_cases.VARIANTS,
     "gpu-compiled": gpu_cases.COMPILED,
 }

@@ -21,6 +21,7 @@ from fasterattn._bench.peers import Options
 from fasterattn._bench.timers import Timer
 from fasterattn._core.messages import first_line
 from fasterattn.kernels import tuning
+from fasterattn.kernels.screen import MOST_SCREENED
 from fasterattn.kernels.tuning import Entry, Slot
 
 _LEAST_GAIN = 1.02  # less is within the noise of the timings
@@ -60,7 +61,11 @@ def timed_case(slot: Slot) -> AttentionCase:
         return gpu_cases.decode(slot.kernel, 4, 4096, replayed=True, **fields)
     options: patterns.Pattern
     if slot.kernel == "scores":
+        length, options = 4096, _too_many_to_screen
+    elif slot.kernel == "screen":
         length, options = 4096, patterns.top_64
+    elif slot.kernel.startswith("listed_"):
+        length, options = 4096, patterns.listed(64)
     elif slot.kernel.startswith("general_"):
         length, options = 2048, functools.partial(patterns.bias, dtype=dtype)
     elif slot.kernel.startswith("masked_"):
@@ -77,17 +82,39 @@ def checked_cases(slot: Slot) -> list[AttentionCase]:
     case = replace(case, shape=(batch, heads, min(queries, _CHECKED_LENGTH), size))
     if slot.kernel.startswith("masked_"):
         return [case, replace(case, options=patterns.random_mask)]
+    choices: list[patterns.Pattern]
     if slot.kernel.startswith("general_") or slot.kernel in ("scores", "decode"):
-        return [case, replace(case, options=_every_option)]
-    return [case, replace(case, options=patterns.key_padding)]
+        choices = [_too_many_to_screen]
+    elif slot.kernel == "screen":
+        choices = [_most_to_screen]
+    elif slot.kernel.startswith("listed_"):
+        choices = [patterns.listed(9, lists=1, block_size=5), _top_k_of_listed]
+    else:
+        return [case, replace(case, options=patterns.key_padding)]
+    return [case, *(replace(case, options=functools.partial(_every_option, x)) for x in choices)]
 
 
-def _every_option(batch: int, heads: int, queries: int, keys: int) -> Options:
+def _too_many_to_screen(_: int, __: int, ___: int, keys: int) -> Options:
+    return {"top_k": max(keys // 10, MOST_SCREENED + 1)}
+
+
+def _most_to_screen(_: int, __: int, ___: int, keys: int) -> Options:
+    return {"top_k": min(keys // 4, MOST_SCREENED)}
+
+
+def _top_k_of_listed(batch: int, heads: int, queries: int, keys: int) -> Options:
+    return patterns.listed(64)(batch, heads, queries, keys) | {"top_k": 4}
+
+
+def _every_option(
+    choice: patterns.Pattern, batch: int, heads: int, queries: int, keys: int
+) -> Options:
+    """`choice` gives the options that choose keys."""
     sizes = batch, heads, queries, keys
     return {
         **patterns.random_mask(*sizes),
         **patterns.bias(*sizes),
-        **patterns.top_tenth(*sizes),
+        **choice(*sizes),
         "query_offset": keys - queries,
         "softcap": 30.0,
         "alibi_slopes": torch.rand(heads) / keys,

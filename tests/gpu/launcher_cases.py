@@ -141,7 +141,7 @@ def model(driver):
     dense = ["_attend", "query_grad", "key_grad"]
     for top_k, names in (
         (None, dense),
-        (real_model.TOP_K, [*dense, *["_score_rows"] * 3, "_find_thresholds"]),
+        (real_model.TOP_K, [*dense, *["_screen"] * 3, "_rank", "_attend"]),
     ):
         with driver.recording() as launches:
             real_model.step(own, tokens, "triton", top_k)

@@ -62,8 +62,8 @@ def test_every_family_is_checked_and_timed(suite, run_tiny):
         }
         for result in (ours, *others):
             assert result["floor"] == case.floors.get(result["contender"])
-            # Of top-k's peers, one is dense, and the others rank scores rounded to bfloat16.
-            if result is ours or not case.family.startswith("top"):
+            # Of these cases' peers, one is dense, and the others rank scores rounded to bfloat16.
+            if result is ours or not case.family.startswith(("top", "indices")):
                 assert result["error"] < 100 * torch.finfo(case.dtype).eps
 
 

@@ -42,13 +42,13 @@ def names_in(program):
 def test_a_small_k_takes_scratch_for_its_candidates_alone(planned, top_k, room):
     shorter, longer = (planned(2, 1024, keys, top_k) for keys in (1024, 8192))
     assert names_in(longer) == {"_screen": 2, "_rank": 1, "_attend": 2}
-    assert shorter.scratch_bytes == longer.scratch_bytes <= 2 * 1024 * (12 * room + 32)
+    assert shorter.scratch_bytes == longer.scratch_bytes <= 2 * 1024 * (16 * room + 32)
 
 
 @pytest.mark.parametrize(
     ("top_k", "expected"),
     [
-        (64, {"_screen": 7 + 16, "_rank": 7, "_attend": 7 + 16}),
+        (64, {"_screen": 8 + 16, "_rank": 8, "_attend": 8 + 16}),
         (1638, {"_score_rows": 256, "_rank": 256, "_attend": 16}),
     ],
 )
@@ -73,8 +73,8 @@ def passes(target, monkeypatch):
     running, products = [], collections.Counter()
 
     def started(launch, arguments):
-        is_listed = launch.kernel.fn.__name__ == "_attend" and arguments[2].listed.value
-        running.append("gathered" if is_listed else launch.kernel.fn.__name__)
+        reads_no_key = launch.kernel.fn.__name__ == "_attend" and arguments[2].scored.value
+        running.append("values" if reads_no_key else launch.kernel.fn.__name__)
         start(launch, arguments)
 
     def counted(*arguments):
@@ -86,7 +86,7 @@ def passes(target, monkeypatch):
 
     def count(query, key, value, top_k):
         fasterattn.attention(query, key, value, top_k=top_k, backend="triton")
-        products.pop("gathered", None)
+        products.pop("values", None)
         # Attending takes a second product for each tile, with the values.
         tiles = key.shape[2] // 64
         return {name: n / tiles / (1 + (name == "_attend")) for name, n in products.items()}
@@ -168,7 +168,7 @@ def test_top_k_in_pieces(
     """Budgets so small that the bits hold `rows` rows, and what is ranked about two thirds of that."""
     monkeypatch.setattr(screen, "MOST_SCREENED", most_screened)
     monkeypatch.setattr(selection, "SELECTION_BYTES", rows * 16)
-    monkeypatch.setattr(selection, "RANKING_BYTES", rows * 2 // 3 * (768 if most_screened else 512))
+    monkeypatch.setattr(selection, "RANKING_BYTES", rows * 2 // 3 * (1024 if most_screened else 512))
     query, key, value = operands(
         queries, 75, batch=batch, heads=heads, key_heads=max(heads // 2, 1), integers=True
     )

@@ -60,6 +60,20 @@ def test_tokens_past_the_last_sequence_give_zeros(target, top_k, lengths):
     target.check(*packed([12], [12]), cu_seqlens=(starts, starts), top_k=top_k)
 
 
+@pytest.mark.parametrize(("tokens", "lengths"), [(6, ()), (6, (4,)), (90, (20, 0))], ids=str)
+def test_tokens_past_the_last_sequence_still_have_their_sink(target, top_k, tokens, lengths):
+    starts, sinks = offsets(*lengths), torch.tensor([1.5, -2.0])
+    inputs = packed([tokens], [tokens], key_heads=1)
+    target.check(*inputs, cu_seqlens=(starts, starts), sinks=sinks, top_k=top_k)
+    longest = max(lengths, default=1)  # the rows that are left over may outnumber it
+    _, lse = fasterattn.varlen_attention(
+        *target.place((*(x[0].transpose(0, 1) for x in inputs), starts, starts)),
+        max_seqlen_q=longest, max_seqlen_k=longest, sinks=target.place(sinks), top_k=top_k,
+        return_lse=True, backend=target.backend,
+    )  # fmt: skip
+    assert lse[sum(lengths) :].tolist() == [[1.5, -2.0]] * (tokens - sum(lengths))
+
+
 MASKS = {
     "longformer": lambda: SparseMask.longformer(200, 9, [0, 130]),
     "bigbird": lambda: SparseMask.bigbird(200, 24, 1, 1, 1),
