@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import Call, Region, ceil_div, decode_region
+from fasterattn.kernels.arguments import Call, Region, ceil_div, decode_region, power_of_two
 from fasterattn.kernels.blocks import Rows, flagged_rows, own_rows
 from fasterattn.kernels.candidates import append
 from fasterattn.kernels.memory import load_tile, row_number, row_slot, scratch_row
 from fasterattn.kernels.plan import Plan
-from fasterattn.kernels.ranking import NOT_RANKED, Scratch, scratch_width
+from fasterattn.kernels.ranking import FEWEST_HELD, NOT_RANKED, Scratch, scratch_width
 from fasterattn.kernels.score_rows import saved_thresholds, scores_to_rank, store_bits
 from fasterattn.kernels.scores import HIDDEN
 from fasterattn.kernels.softmax import LOWEST, THRESHOLD
@@ -53,7 +53,7 @@ class Search(NamedTuple):
 
 def capacity(top_k: int) -> int:
     """Room for a row's candidates. Normal scores give about 73 for k = 64, and 157 for 128."""
-    return MOST_SCREENED if 2 * top_k <= MOST_SCREENED else 2 * MOST_SCREENED
+    return max(power_of_two(2 * top_k), FEWEST_HELD)
 
 
 def screen(plan: Plan, buffers: Buffers, task: Any) -> None:

@@ -20,8 +20,7 @@ from fasterattn._bench.case import OURS, WrongResult
 from fasterattn._bench.peers import Options
 from fasterattn._bench.timers import Timer
 from fasterattn._core.messages import first_line
-from fasterattn.kernels import tuning
-from fasterattn.kernels.screen import MOST_SCREENED
+from fasterattn.kernels import screen, tuning
 from fasterattn.kernels.tuning import Entry, Slot
 
 _LEAST_GAIN = 1.02  # less is within the noise of the timings
@@ -95,11 +94,11 @@ def checked_cases(slot: Slot) -> list[AttentionCase]:
 
 
 def _too_many_to_screen(_: int, __: int, ___: int, keys: int) -> Options:
-    return {"top_k": max(keys // 10, MOST_SCREENED + 1)}
+    return {"top_k": max(keys // 10, screen.MOST_SCREENED + 1)}
 
 
 def _most_to_screen(_: int, __: int, ___: int, keys: int) -> Options:
-    return {"top_k": min(keys // 4, MOST_SCREENED)}
+    return {"top_k": min(keys // 4, screen.MOST_SCREENED)}
 
 
 def _top_k_of_listed(batch: int, heads: int, queries: int, keys: int) -> Options:

@@ -1,19 +1,22 @@
 """Compiles the kernels of named cases for a chip, and prints what each uses as a line of JSON.
 
-python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_k/float16/64
+python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_k/float16/64 top_64/float16/64:_screen
 """
 
 import json
 import sys
+from unittest import mock
 
 import torch
 from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask
 from fasterattn.kernels import attention
+from fasterattn.kernels.arguments import Spec
+from fasterattn.kernels.program import Launch, forget_programs
 from fasterattn.testing import _verify
 
-LOOPING = ("_attend", "query_grad", "key_grad")
+LOOPING = ("_attend", "query_grad", "key_grad", "listed_grad")
 
 
 def _everything(length):
@@ -82,9 +85,24 @@ def run(case, length=1024):
         attention.backward(problem, saved, query, lse_grad, "bias" in options)
 
 
+def starting_only(names):
+    """Other kernels are neither launched nor compiled, unless there are no names."""
+    start = Launch.start_through_triton
+
+    def start_if_named(launch, arguments):
+        if not names or launch.kernel.fn.__name__ in names:
+            start(launch, arguments)
+
+    return mock.patch.object(Launch, "start_through_triton", start_if_named)
+
+
+def spec_of(kernel):
+    return Spec(*(field.value for field in kernel.src.constants[(2,)]))
+
+
 def per_score(kernel):
     """What a wholly visible tile costs."""
-    rows, keys = (kernel.src.constants[(2,)][axis].value for axis in (0, 1))
+    rows, keys = spec_of(kernel)[:2]
     loop, scores_each = interior_loop(kernel), rows * keys / (32 * kernel.metadata.num_warps)
     return {
         "tile": f"{rows} x {keys}",
@@ -97,15 +115,19 @@ def per_score(kernel):
 
 
 def main(chip, *cases):
-    """A case may end in `/length`."""
+    """A case may end in `/length`, and then in `:kernel` for each kernel that is wanted."""
     driver = StandInDriver(chip)
     for case in cases:
         driver.launched.clear()
-        name, dtype, head_size, *length = case.split("/")
-        run(f"{name}/{dtype}/{head_size}", *map(int, length))
+        call, *wanted = case.split(":")
+        name, dtype, head_size, *length = call.split("/")
+        forget_programs()
+        with starting_only(wanted):
+            run(f"{name}/{dtype}/{head_size}", *map(int, length))
         for kernel in dict.fromkeys(driver.launched):
             found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
             found["shared_limit"] = driver.chip.shared_bytes
+            found["gathers"] = kernel.name in LOOPING and spec_of(kernel).listed > 0
             if kernel.name in LOOPING and chip.startswith(("sm_8", "sm_9", "sm_12")):
                 found |= per_score(kernel)
             print(json.dumps(found), flush=True)

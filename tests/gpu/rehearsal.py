@@ -23,8 +23,6 @@ def tiny(case):
         return dataclasses.replace(case, shape=(2, 1, 32, case.shape[3]))
     heads = 1 if case.key_heads is None else 2
     length = 72 if case.family.startswith("masked_") else 24  # one row of tiles needs no list
-    if case.family == "scores":  # a small k is screened
-        return dataclasses.replace(case, shape=(1, 1, 17, case.shape[3]), keys=140, key_heads=1)
     return dataclasses.replace(case, shape=(1, heads, length, case.shape[3]), key_heads=1)
 
 

@@ -25,14 +25,17 @@ def compiled(chip, *cases):
     ]
     assert {kernel["case"] for kernel in kernels} == set(cases)
     assert [kernel for kernel in kernels if kernel["shared"] > kernel["shared_limit"]] == []
+    chained = (*LOOPING, "listed_grad")  # one product feeds another
     assert [
-        kernel for kernel in kernels if kernel["kernel"] in LOOPING and kernel["branches"]
+        kernel for kernel in kernels if kernel["kernel"] in chained and kernel["branches"]
     ] == []
     return kernels
 
 
 def looping(kernels):
-    loops = [kernel for kernel in kernels if kernel["kernel"] in LOOPING]
+    """Those that take dense tiles. A tile of listed keys has too few rows for wgmma."""
+    walking = (*LOOPING, "_screen", "_score_rows")
+    loops = [kernel for kernel in kernels if kernel["kernel"] in walking and not kernel["gathers"]]
     assert loops
     return loops
 
@@ -71,6 +74,25 @@ def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
     assert [kernel for kernel in kernels if kernel["spilled"] > 128] == []
 
 
+@pytest.mark.parametrize("chip", MOST_SPILLED)
+def test_lists_and_the_screen_stay_within_their_limits(chip):
+    """At the k for which the screen holds the most scores in registers."""
+    kernels = compiled(chip, "indices/bfloat16/128", "top_128/bfloat16/128:_screen:_rank")
+    assert [kernel["kernel"] for kernel in kernels] == ["_attend", "listed_grad", "_screen", "_rank"]
+    assert [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED[chip]] == []
+    if chip != "gfx942":
+        assert all(kernel["prefetches"] for kernel in kernels[:3]), kernels
+    if chip == "sm_90":
+        assert_matrix_loops_are_sound(kernels)
+
+
+def test_the_other_ways_to_choose_and_list_spill_nothing_on_sm_90():
+    cases = "large_k/bfloat16/64:_score_rows:_rank", "top_k_indices/bfloat16/64"
+    kernels = compiled("sm_90", *cases, "shared_indices/bfloat16/64")
+    assert_matrix_loops_are_sound(kernels)
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+
+
 @pytest.mark.parametrize("case", ["plain/bfloat16/72", "bias/bfloat16/64/1001"])
 def test_odd_sizes_load_by_the_vector_and_take_one_softmax(case):
     kernels = compiled("sm_90", case)
@@ -96,6 +118,7 @@ def test_a_new_length_compiles_nothing():
         ("sm_80", "sparse/float16/128"),
         ("sm_80", "decode_everything/bfloat16/256"),
         ("sm_86", "everything/bfloat16/128"),
+        ("sm_86", "indices_everything/bfloat16/256"),
         ("sm_86", "plain/float32/256"),
         ("sm_86", "row_mask/float32/8"),
         ("sm_90", "row_bias/float32/40"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.inputs import dtype_name, offsets, operands
+from support.inputs import dtype_name, offsets, operands, some_indices
 
 import fasterattn
 from fasterattn import SparseMask
@@ -17,6 +17,8 @@ OPTIONS = {
     "longformer": lambda n: {"mask": SparseMask.longformer(n, n // 9, [0])},
     "bias": lambda n: {"bias": torch.randn(n, n), "dropout_p": 0.1},
     "top-k": lambda n: {"top_k": n // 10, "causal": True},
+    "small-k": lambda n: {"top_k": n // 33 + 1, "causal": True},
+    "indices": lambda n: {"indices": some_indices(n, n // 20, blocks=n), "causal": True},
 }
 
 
@@ -53,7 +55,8 @@ def test_every_bit_repeats(target, name):
     runs = []
     for _ in range(2 if target.interpreted else 50):
         torch.manual_seed(1)
-        runs.append(step(inputs, options))
+        # The keys' and values' gradients of listed keys are added atomically.
+        runs.append(step(inputs, options)[: 2 if name == "indices" else None])
         torch.testing.assert_close(runs[-1], runs[0], rtol=0, atol=0)
 
 
@@ -73,7 +76,7 @@ def test_a_packed_batch(target, top_k):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["causal", "documents", "longformer", "top-k"])
+@pytest.mark.parametrize("name", ["causal", "documents", "longformer", "top-k", "small-k"])
 def test_a_cuda_graph_replays_on_new_values(target, name):
     """Capture also fails on any synchronisation."""
     inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)

@@ -27,7 +27,7 @@ def ran(target, monkeypatch):
 
         monkeypatch.setattr(backend, name, spy)
 
-    for name in ("forward", "backward", "weights"):
+    for name in ("forward", "backward", "weights", "top_k_indices"):
         spy_on(name, getattr(backend, name))
     return names
 
@@ -99,6 +99,18 @@ def test_compiled_weights_packing_and_dropout(target, ran):
     assert ran == ["forward", "weights", "backward"]
     torch.manual_seed(1)
     assert_close(ours, with_grads(lambda *x: function(*x, "reference"), inputs))
+
+
+def test_compiled_choosing_and_attending(target, ran):
+    def function(query, key, value, backend="triton"):
+        chosen = fasterattn.top_k_indices(query, key, 3, causal=True, backend=backend)
+        return fasterattn.attention(query, key, value, indices=chosen, backend=backend)
+
+    inputs = projected(target)
+    ours = with_grads(compiled(function, "aot_eager"), inputs)
+    assert ran == ["top_k_indices", "forward", "backward"]
+    expected = with_grads(lambda *x: function(*x, "reference"), inputs)
+    assert_close(ours, expected, rtol=1e-5, atol=1e-4)
 
 
 # The first two fold the mapped axis into the batch. A bias's gradient takes a call for each sample.

@@ -17,7 +17,7 @@ from fasterattn._bench import patterns, tile_search
 from fasterattn._bench.case import OURS
 from fasterattn._bench.timers import GpuTimer
 from fasterattn.cli import main
-from fasterattn.kernels import tuning, tuning_file
+from fasterattn.kernels import screen, tuning, tuning_file
 from fasterattn.kernels.tuning import Entry, Slot
 
 FORWARD, DECODE = Slot("forward", "16-bit", 64), Slot("decode", "16-bit", 128)
@@ -31,6 +31,7 @@ def tiny_gpu(monkeypatch, tmp_path):
     timed_case = tile_search.timed_case
     monkeypatch.setattr(tile_search, "timed_case", lambda slot: tiny(timed_case(slot)))
     monkeypatch.setattr(tile_search, "_ROUNDS", 1)
+    monkeypatch.setattr(screen, "MOST_SCREENED", 12)  # so that a tiny case can keep more
 
 
 def in_force(slot):

@@ -104,7 +104,7 @@ def test_an_odd_bias_is_padded_unless_it_is_large(target, launches, monkeypatch,
 
 @pytest.mark.parametrize(
     "options",
-    [{"causal": True, "query_offset": 530}, {"mask": torch.arange(550) > 100, "top_k": 9}],
+    [{"causal": True, "query_offset": 530}, {"mask": torch.arange(550) > 100, "top_k": 130}],
     ids=["causal", "top-k"],
 )
 def test_a_short_chunk_splits_the_keys_and_folds_the_group(target, launches, options):
