@@ -78,7 +78,12 @@ def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
 def test_lists_and_the_screen_stay_within_their_limits(chip):
     """At the k for which the screen holds the most scores in registers."""
     kernels = compiled(chip, "indices/bfloat16/128", "top_128/bfloat16/128:_screen:_rank")
-    assert [kernel["kernel"] for kernel in kernels] == ["_attend", "listed_grad", "_screen", "_rank"]
+    assert [kernel["kernel"] for kernel in kernels] == [
+        "_attend",
+        "listed_grad",
+        "_screen",
+        "_rank",
+    ]
     assert [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED[chip]] == []
     if chip != "gfx942":
         assert all(kernel["prefetches"] for kernel in kernels[:3]), kernels

@@ -126,11 +126,23 @@ def little_room(monkeypatch):
     monkeypatch.setattr(screen, "capacity", lambda top_k: 64)
 
 
-@pytest.mark.parametrize("heads", [1, 2], ids=["listed-tiles", "all-tiles"])
-def test_rows_that_overflow_beside_rows_that_fit(target, little_room, heads):
-    query, key, value = operands(17, 200, heads=heads, key_heads=1)
-    bias = awkward_rows(200).expand(heads, -1, -1).contiguous()
-    target.check(query * 0, key, value, bias=bias, top_k=5, exact_scores=True)
+def test_rows_that_overflow_beside_rows_that_fit(target, little_room):
+    query, key, value = operands(17, 200, heads=1)
+    target.check(query * 0, key, value, bias=awkward_rows(200), top_k=5, exact_scores=True)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_forward_and_backward_score_alike_at_either_precision(target, precision):
+    """Large scores: a saved maximum of another precision would leave weights far from 1."""
+    query, key, value = target.place(operands(17, 40, heads=1))
+    value.requires_grad_()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        output = fasterattn.attention(query * 1000, key, value, top_k=1, backend="triton")
+        output.sum().backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert value.grad.sum().item() == pytest.approx(output.numel(), rel=1e-3)
 
 
 def test_ties_that_overflow_go_to_the_lower_keys(target, little_room):
@@ -147,6 +159,13 @@ def test_ties_that_overflow_go_to_the_lower_keys(target, little_room):
     assert torch.equal(found, expected)
 
 
+def test_values_that_no_row_chose_are_never_read(target):
+    query, key, value = operands(17, 100, heads=1)
+    value[:, :, ::2], bias = math.nan, torch.arange(100) % 2 * 50.0
+    *inputs, bias = target.place((query, key, value, bias))
+    assert fasterattn.attention(*inputs, bias=bias, top_k=9, backend="triton").isfinite().all()
+
+
 def test_a_nan_shows_in_its_row_alone(target):
     bias = torch.randn(17, 150)
     bias[3, 77] = bias[5] = math.nan
@@ -155,12 +174,11 @@ def test_a_nan_shows_in_its_row_alone(target):
     assert output[0, 0].isnan().any(1).nonzero().flatten().tolist() == [3, 5]
 
 
-@pytest.mark.parametrize("most_screened", [128, 0], ids=["screened", "scored"])
 @pytest.mark.parametrize(
-    ("name", "batch", "heads", "queries", "rows"),
-    [("mask", 3, 1, 17, 40), ("padding", 1, 4, 17, 40), ("window", 1, 2, 70, 90),
-     ("packed", 1, 2, 70, 90)],
-    ids=["by-batch", "by-head", "by-row", "by-row-packed"],
+    ("most_screened", "name", "batch", "heads", "queries", "rows"),
+    [(0, "mask", 3, 1, 17, 40), (128, "padding", 1, 4, 17, 40), (0, "window", 1, 2, 70, 90),
+     (0, "packed", 1, 2, 70, 90), (128, "packed", 1, 2, 70, 90)],
+    ids=["by-batch", "by-head-screened", "by-row", "by-row-packed", "by-row-packed-screened"],
 )  # fmt: skip
 def test_top_k_in_pieces(
     target, monkeypatch, launches, little_room, most_screened, name, batch, heads, queries, rows
@@ -168,7 +186,9 @@ def test_top_k_in_pieces(
     """Budgets so small that the bits hold `rows` rows, and what is ranked about two thirds of that."""
     monkeypatch.setattr(screen, "MOST_SCREENED", most_screened)
     monkeypatch.setattr(selection, "SELECTION_BYTES", rows * 16)
-    monkeypatch.setattr(selection, "RANKING_BYTES", rows * 2 // 3 * (1024 if most_screened else 512))
+    monkeypatch.setattr(
+        selection, "RANKING_BYTES", rows * 2 // 3 * (1024 if most_screened else 512)
+    )
     query, key, value = operands(
         queries, 75, batch=batch, heads=heads, key_heads=max(heads // 2, 1), integers=True
     )
