@@ -74,7 +74,8 @@ def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
     assert [kernel for kernel in kernels if kernel["spilled"] > 128] == []
 
 
-@pytest.mark.parametrize("chip", MOST_SPILLED)
+# sm_89 has the tiles and the instructions of sm_86.
+@pytest.mark.parametrize("chip", [chip for chip in MOST_SPILLED if chip != "sm_89"])
 def test_lists_and_the_screen_stay_within_their_limits(chip):
     """At the k for which the screen holds the most scores in registers."""
     kernels = compiled(chip, "indices/bfloat16/128", "top_128/bfloat16/128:_screen:_rank")
@@ -96,6 +97,8 @@ def test_the_other_ways_to_choose_and_list_spill_nothing_on_sm_90():
     kernels = compiled("sm_90", *cases, "shared_indices/bfloat16/64")
     assert_matrix_loops_are_sound(kernels)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    # Backward must compare with the very kernel whose scores gave the thresholds.
+    assert [kernel["kernel"] for kernel in kernels].count("_score_rows") == 1
 
 
 @pytest.mark.parametrize("case", ["plain/bfloat16/72", "bias/bfloat16/64/1001"])
