@@ -84,7 +84,7 @@ def top_64(_: int, __: int, ___: int, keys: int) -> Options:
 
 
 def listed(entries: int, lists: int | None = None, block_size: int = 1) -> Pattern:
-    """A random entry from each of so many equal ranges. Each head has a list, or `lists` serve all."""
+    """A random entry from each of so many equal ranges. `lists` defaults to one for each head."""
 
     def pattern(batch: int, heads: int, queries: int, keys: int) -> Options:
         blocks = -(-keys // block_size)

@@ -1,6 +1,6 @@
 """Compiles the kernels of named cases for a chip, and prints what each uses as a line of JSON.
 
-python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_k/float16/64 top_64/float16/64:_screen
+python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_64/float16/64:_screen
 """
 
 import json

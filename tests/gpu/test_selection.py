@@ -109,7 +109,7 @@ def test_rows_whose_scores_all_tie_need_no_search(passes):
 
 
 def awkward_rows(keys):
-    """Scores, as a bias for 17 rows. With room for 64 candidates and k = 5, the first five overflow."""
+    """A bias for 17 rows. With room for 64 candidates and k = 5, the first five overflow."""
     bias, places = torch.randint(-40, 40, (17, keys)) / 8, torch.arange(keys)
     bias[0] = 0  # all tie
     bias[1] = (places % 70 == 3).float()  # a few above, and the rest tie
@@ -183,7 +183,7 @@ def test_a_nan_shows_in_its_row_alone(target):
 def test_top_k_in_pieces(
     target, monkeypatch, launches, little_room, most_screened, name, batch, heads, queries, rows
 ):
-    """Budgets so small that the bits hold `rows` rows, and what is ranked about two thirds of that."""
+    """Budgets so small that the bits hold `rows` rows, and the ranking about two thirds of that."""
     monkeypatch.setattr(screen, "MOST_SCREENED", most_screened)
     monkeypatch.setattr(selection, "SELECTION_BYTES", rows * 16)
     monkeypatch.setattr(
