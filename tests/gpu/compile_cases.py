@@ -1,19 +1,22 @@
 """Compiles the kernels of named cases for a chip, and prints what each uses as a line of JSON.
 
-python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_k/float16/64
+python tests/gpu/compile_cases.py sm_90 plain/bfloat16/128 top_64/float16/64:_screen
 """
 
 import json
 import sys
+from unittest import mock
 
 import torch
 from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask
 from fasterattn.kernels import attention
+from fasterattn.kernels.arguments import Spec
+from fasterattn.kernels.program import Launch, forget_programs
 from fasterattn.testing import _verify
 
-LOOPING = ("_attend", "query_grad", "key_grad")
+LOOPING = ("_attend", "query_grad", "key_grad", "listed_grad")
 
 
 def _everything(length):
@@ -29,6 +32,10 @@ def _everything(length):
     }
 
 
+def _indices(length, heads=4):
+    return {"indices": torch.empty(2, heads, length, 64, dtype=torch.int32)}
+
+
 # Causal and window attention run the same compiled kernels as plain attention.
 OPTIONS = {
     "plain": lambda length: {},
@@ -41,7 +48,14 @@ OPTIONS = {
     "row_bias": lambda length: {"bias": torch.empty(2, 1, 1, length)},
     "packed": lambda length: {"cu_seqlens": (torch.tensor([0, 9, length]),) * 2, "causal": True},
     "top_k": lambda length: {"top_k": 8},
+    "top_64": lambda length: {"top_k": 64},
+    "top_128": lambda length: {"top_k": 128},
+    "large_k": lambda length: {"top_k": 129},
+    "indices": _indices,
+    "shared_indices": lambda length: _indices(length, heads=2) | {"index_block_size": 16},
     "everything": _everything,
+    "indices_everything": lambda length: _everything(length) | _indices(length),
+    "top_k_indices": lambda length: {"top_k": 64},
     "weights": _everything,
     "decode": lambda length: {"causal": True, "query_offset": length - 1},
     "decode_everything": lambda length: _everything(length) | {"query_offset": length - 1},
@@ -62,15 +76,33 @@ def run(case, length=1024):
     if name == "weights":
         attention.weights(problem._replace(seed=None))
         return
+    if name == "top_k_indices":
+        attention.top_k_indices(problem)
+        return
     _, saved = attention.forward(problem, for_backward=not decoding)
     if saved is not None:
         lse_grad = saved.statistics[:, :, 0] if "sinks" in options else None
         attention.backward(problem, saved, query, lse_grad, "bias" in options)
 
 
+def starting_only(names):
+    """Other kernels are neither launched nor compiled, unless there are no names."""
+    start = Launch.start_through_triton
+
+    def start_if_named(launch, arguments):
+        if not names or launch.kernel.fn.__name__ in names:
+            start(launch, arguments)
+
+    return mock.patch.object(Launch, "start_through_triton", start_if_named)
+
+
+def spec_of(kernel):
+    return Spec(*(field.value for field in kernel.src.constants[(2,)]))
+
+
 def per_score(kernel):
     """What a wholly visible tile costs."""
-    rows, keys = (kernel.src.constants[(2,)][axis].value for axis in (0, 1))
+    rows, keys = spec_of(kernel)[:2]
     loop, scores_each = interior_loop(kernel), rows * keys / (32 * kernel.metadata.num_warps)
     return {
         "tile": f"{rows} x {keys}",
@@ -83,15 +115,19 @@ def per_score(kernel):
 
 
 def main(chip, *cases):
-    """A case may end in `/length`."""
+    """A case may end in `/length`, and then in `:kernel` for each kernel that is wanted."""
     driver = StandInDriver(chip)
     for case in cases:
         driver.launched.clear()
-        name, dtype, head_size, *length = case.split("/")
-        run(f"{name}/{dtype}/{head_size}", *map(int, length))
+        call, *wanted = case.split(":")
+        name, dtype, head_size, *length = call.split("/")
+        forget_programs()
+        with starting_only(wanted):
+            run(f"{name}/{dtype}/{head_size}", *map(int, length))
         for kernel in dict.fromkeys(driver.launched):
             found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
             found["shared_limit"] = driver.chip.shared_bytes
+            found["gathers"] = kernel.name in LOOPING and spec_of(kernel).listed > 0
             if kernel.name in LOOPING and chip.startswith(("sm_8", "sm_9", "sm_12")):
                 found |= per_score(kernel)
             print(json.dumps(found), flush=True)
