@@ -137,8 +137,9 @@ def _integers(name: str, values: Any) -> list[int]:
     most = mask_limits.MOST_LISTED
     if not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
         raise TypeError(f"{name} must be a sequence of ints, got {values!r}")
-    is_tensor = isinstance(values, Tensor)
-    listed = values[: most + 1].tolist() if is_tensor else list(itertools.islice(values, most + 1))
+    if isinstance(values, Tensor):
+        values = values[: most + 1].tolist()
+    listed = list(itertools.islice(values, most + 1))
     if len(listed) > most:
         raise ValueError(f"{name} must hold at most {most:,} numbers for a SparseMask, got more")
     each = f"each of {name}"
