@@ -27,6 +27,7 @@ PROGRAMS_PER_PROCESSOR = 4  # enough to hide memory latency, and to even out the
 _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and merging
 _KEYS_PER_CHUNK_QUERY = 8  # from here on, partial sums are small beside the keys and values
 _FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
+_WIDEST_SPLIT = 128  # past this head size, listed_grad's TF32 parts overflow sm_86's shared memory
 _PER_SCORE = fields_with(Role.PER_SCORE)
 
 
@@ -98,6 +99,8 @@ class Plan(NamedTuple):
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel not in ("selection", "screen") and self.program.allows_tf32
         exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
+        if self.problem.indices is not None and chip.name == "sm_86" and head_size > _WIDEST_SPLIT:
+            exact = "ieee"  # in every pass, so that they score alike
         # Under TF32, backward's scores would not be the ones that the selection gave.
         scored = self.is_listed and self.call.lists.scores is not None and not allow_tf32
         spec = Spec(

@@ -126,7 +126,7 @@ def test_a_new_length_compiles_nothing():
         ("sm_80", "sparse/float16/128"),
         ("sm_80", "decode_everything/bfloat16/256"),
         ("sm_86", "everything/bfloat16/128"),
-        ("sm_86", "indices_everything/bfloat16/256"),
+        ("sm_86", "indices_everything/bfloat16/256 indices/float32/256:listed_grad"),
         ("sm_86", "plain/float32/256"),
         ("sm_86", "row_mask/float32/8"),
         ("sm_90", "row_bias/float32/40"),
