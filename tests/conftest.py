@@ -120,5 +120,12 @@ def kernel_calls(monkeypatch):
             calls.append(("forward", describe(query, key, value, **options)))
         return output
 
+    def spy_on_simple_backward(tensors, numbers, output_grad, function=cpu.backward_if_simple):
+        if (grads := function(tensors, numbers, output_grad)) is not None:
+            options = dict(zip(cpu.SIMPLE_OPTIONS, (*tensors[3:5], *numbers), strict=False))
+            calls.append(("backward", describe(*tensors[:3], **options)))
+        return grads
+
     monkeypatch.setattr(cpu, "forward_if_simple", spy_on_simple)
+    monkeypatch.setattr(cpu, "backward_if_simple", spy_on_simple_backward)
     return calls

@@ -3,11 +3,10 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "dispatch.h"
-#include "python/tensors.h"
+#include "python/simple_calls.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
 
@@ -29,10 +28,6 @@ enum class Field {
 #define FASTERATTN_ENUMERATE(name) name,
   FASTERATTN_FIELDS(FASTERATTN_ENUMERATE)
 };
-
-double default_scale(const Problem& problem) {
-  return 1 / std::sqrt(std::max<double>(problem.features(), 1));
-}
 
 Problem problem_of(const py::tuple& fields, int threads) {
   const auto field = [&](Field name) -> py::handle {
@@ -80,44 +75,6 @@ Problem problem_of(const py::tuple& fields, int threads) {
   return problem;
 }
 
-// The whole of an attention call that has no option but a scale, for rank-4 CPU operands that need
-// no broadcasting and no gradient. It reads each attribute once, which halves the time of a small
-// call. For anything else it returns None, and Python checks the arguments and words the errors.
-py::object forward_if_simple(py::handle query, py::handle key, py::handle value, py::handle scale,
-                             bool grad_enabled, int threads) {
-  const auto read = [&](py::handle tensor, View& view) {
-    if (!is_ordinary_tensor(tensor) || !is_true(tensor, is_cpu_name) ||
-        (grad_enabled && is_true(tensor, requires_grad_name)))
-      return false;
-    std::size_t rank;
-    view = view_of(tensor, &rank);
-    return view && rank == 4 && view.stride[3] == bytes_of(view.dtype);
-  };
-  Problem problem;
-  const View &q = problem.query, &k = problem.key, &v = problem.value;
-  try {
-    if (!read(query, problem.query) || !read(key, problem.key) || !read(value, problem.value))
-      return py::none();
-  } catch (const std::exception&) {
-    return py::none();  // sparse, nested, quantised, without memory, ...
-  }
-  const bool matching = is_floating(q.dtype) && k.dtype == q.dtype && v.dtype == q.dtype &&
-                        std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
-                        q.size[1] % k.size[1] == 0 && k.size[3] == q.size[3];
-  if (!matching || !(scale.is_none() || PyFloat_CheckExact(scale.ptr()))) return py::none();
-  problem.scale = scale.is_none() ? default_scale(problem) : PyFloat_AS_DOUBLE(scale.ptr());
-  problem.threads = threads;
-
-  const py::object output = owned(PyObject_CallOneArg(empty_like, query.ptr()));
-  const Results results{view_of(output), {}};
-  if (!std::isfinite(problem.scale) || results.output.stride[3] != q.stride[3]) return py::none();
-  {
-    py::gil_scoped_release unlocked;
-    forward(problem, results);
-  }
-  return output;
-}
-
 template <void (*kEntry)(Problem, const Results&)>
 void run_forward(const py::tuple& fields, py::handle output, py::handle statistics, int threads) {
   const Problem problem = problem_of(fields, threads);
@@ -163,6 +120,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("top_k_indices", run_forward<top_k_indices>);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
+  module.def("backward_if_simple", backward_if_simple);
   module.def("all_are", all_are);
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);

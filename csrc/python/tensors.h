@@ -23,7 +23,7 @@ KnownDtype known_dtypes[] = {{"float32", Dtype::kFloat32}, {"bfloat16", Dtype::k
                              {"bool", Dtype::kBool},       {"int32", Dtype::kInt32},
                              {"int64", Dtype::kInt64}};
 PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name, *is_neg_name, *is_cpu_name,
-    *requires_grad_name, *empty_like;
+    *requires_grad_name, *new_empty_name, *empty_like;
 PyTypeObject *tensor_type, *parameter_type;
 
 void look_up_torch() {
@@ -39,6 +39,7 @@ void look_up_torch() {
   stride_name = PyUnicode_InternFromString("stride");
   is_neg_name = PyUnicode_InternFromString("is_neg");
   is_cpu_name = PyUnicode_InternFromString("is_cpu");
+  new_empty_name = PyUnicode_InternFromString("new_empty");
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
 }
 

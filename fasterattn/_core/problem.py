@@ -21,17 +21,15 @@ class Role(enum.Flag):
     POSITIONAL = enum.auto()  # depends on a query's place in a way that slicing the rows would lose
     SCALED_SCORES = enum.auto()  # changes the scores or meets them, after their scale is applied
     PER_SCORE = enum.auto()  # adds work to every score, even in a wholly visible tile
-    FAST_ROUTE = enum.auto()  # `cpu.forward_if_simple` honours it, or declines the call
     TORCH_SDPA = enum.auto()  # `backends.sdpa` expresses it
     BOOKKEEPING = enum.auto()  # changes how a result is reached, and not the result
 
 
-_OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.FAST_ROUTE | Role.TORCH_SDPA
+_OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.TORCH_SDPA
 _LIMIT = Role.HIDES_KEYS | Role.TORCH_SDPA
 _BY_PLACE = _LIMIT | Role.POSITIONAL
 _CHANGES_SCORES = Role.SCALED_SCORES | Role.PER_SCORE
 _ADDED = _CHANGES_SCORES | Role.TORCH_SDPA
-_CHECKED_NUMBER = Role.FAST_ROUTE | Role.TORCH_SDPA
 
 
 class Problem(NamedTuple):
@@ -54,11 +52,11 @@ class Problem(NamedTuple):
     seed: Annotated[Tensor | None, Role.PER_SCORE | Role.READS_BATCH_INDEX | Role.TORCH_SDPA]
     left: Annotated[int | None, _BY_PLACE]  # keys visible before the query's position
     right: Annotated[int | None, _BY_PLACE]  # and after it; causal attention is 0
-    query_offset: Annotated[int, _CHECKED_NUMBER]
+    query_offset: Annotated[int, Role.TORCH_SDPA]
     top_k: Annotated[int | None, _CHANGES_SCORES]  # may exceed S
-    scale: Annotated[float | None, _CHECKED_NUMBER]  # read it through `score_scale`
+    scale: Annotated[float | None, Role.TORCH_SDPA]  # read it through `score_scale`
     softcap: Annotated[float | None, _CHANGES_SCORES]
-    dropout_p: Annotated[float, _CHECKED_NUMBER]
+    dropout_p: Annotated[float, Role.TORCH_SDPA]
 
     # A SparseMask, in place of `mask`: the visible tiles of each row of tiles, by rising column.
     # The offsets, int64 [B or 1, H or 1, ceil(L / TILE) + 1], point into the next two.

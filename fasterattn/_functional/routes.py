@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fasterattn import backends
 from fasterattn._core.extension import extension
-from fasterattn._core.problem import Problem, Role, fields_with
+from fasterattn._core.problem import Problem
 from fasterattn._core.torch_internals import (
     is_exporting_to_onnx,
     is_unobserved,
@@ -20,7 +20,7 @@ from fasterattn._core.torch_internals import (
 from fasterattn._functional import sharding
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
-from fasterattn._operators import autograd, flops, library, weights_autograd
+from fasterattn._operators import autograd, flops, library, simple, weights_autograd
 from fasterattn.backends import cpu, onnx, reference, sdpa
 
 # Takes a backend's name and a problem at rank 4.
@@ -28,11 +28,11 @@ Route = Callable[[str, Problem], Sequence[Tensor]]
 
 flops.count_when_asked()
 
-# An option keeps a call off the fast route unless its field says otherwise.
+# Any other value of one of these keeps a call off the fast route.
 _UNUSED = {
     name: parameter.default
     for name, parameter in inspect.signature(describe).parameters.items()
-    if name not in fields_with(Role.FAST_ROUTE)
+    if name not in cpu.SIMPLE_OPTIONS
 }
 
 
@@ -103,9 +103,11 @@ def run(
         and (backend is None or backend == "cpu")
         and extension.all_are(options, _UNUSED)
         and not may_autocast()
-        and (output := cpu.forward_if_simple(query, key, value, options)) is not None
+        and (result := cpu.forward_if_simple(query, key, value, options)) is not None
     ):
-        return (output,)
+        if isinstance(result, tuple):
+            return (simple.with_gradients(query, key, value, result),)
+        return (result,)
 
     problem = describe(query, key, value, **options)
     name = backends.choose(backend, problem, wanted.beyond_output)

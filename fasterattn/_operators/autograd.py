@@ -58,11 +58,20 @@ class FasterAttention(SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        problem, saved = _restore(ctx)
-        given = problem, saved, output_grad, None, False
-        if torch.is_grad_enabled() or not is_plain((output_grad, *saved, *problem)):
-            return *_backward(ctx.backend, *library.backward_arguments(*given))[:3], None, None
-        return *backends.kernels(ctx.backend).backward(*given)[:3], None, None
+        return *operand_grads(ctx.backend, *_restore(ctx), output_grad), None, None
+
+
+def operand_grads(backend: str, problem: Problem, saved: Saved, output_grad: Tensor) -> Tensors:
+    given = problem, saved, output_grad, None, False
+    if torch.is_grad_enabled() or not is_plain((output_grad, *saved, *problem)):
+        return _backward(backend, *library.backward_arguments(*given))[:OPERANDS]
+    return backends.kernels(backend).backward(*given)[:OPERANDS]
+
+
+def saved_again(backend: str, problem: Problem) -> Saved:
+    """For when the caller has changed the output in place."""
+    with torch.no_grad():
+        return library.saved_of(attention(backend, *problem))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
@@ -75,10 +84,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
 
 def _restore(ctx: Any) -> tuple[Problem, Saved]:
     problem, saved = saving.restore(ctx)
-    if saving.was_changed(ctx):
-        with torch.no_grad():
-            return problem, library.saved_of(attention(ctx.backend, *problem))
-    return problem, Saved(*saved)
+    return problem, saved_again(ctx.backend, problem) if saving.was_changed(ctx) else Saved(*saved)
 
 
 def _grads(ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Any) -> Tensors:

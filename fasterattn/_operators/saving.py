@@ -35,7 +35,7 @@ def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
     tensors = [*problem[:_OPERANDS]]
     for place in _OPTIONS:
         if (option := fields[place]) is not None:
-            tensors.append(_lasting(Problem._fields[place], option, problem))
+            tensors.append(lasting(Problem._fields[place], option, problem[:_OPERANDS]))
             places.append(place)
             fields[place] = None
     ctx.save_for_backward(*tensors, *others)
@@ -68,13 +68,13 @@ def was_changed(ctx: Any) -> bool:
     return watcher is not None and changes_of(watcher) != 0
 
 
-def _lasting(name: str, option: Tensor, problem: Problem) -> Tensor:
+def lasting(name: str, option: Tensor, operands: Sequence[Tensor]) -> Tensor:
     """`option`, or a copy of it that the caller cannot change and that autograd can save."""
     if name in _OUT_OF_REACH:
         return option.clone() if option.is_inference() else option
     if name not in _DIFFERENTIABLE:
         return _compact_copy(option)
-    if not _is_worth_copying(option, problem):
+    if not _is_worth_copying(option, operands):
         return option
     if option.requires_grad or not is_plain((option,)):
         with torch.enable_grad(), forward_mode_enabled():  # higher derivatives pass through it
@@ -82,14 +82,14 @@ def _lasting(name: str, option: Tensor, problem: Problem) -> Tensor:
     return _compact_copy(option)
 
 
-def _is_worth_copying(option: Tensor, problem: Problem) -> bool:
+def _is_worth_copying(option: Tensor, operands: Sequence[Tensor]) -> bool:
     # `is True` takes a symbolic size for too large, and so puts no condition on a graph's lengths.
     if (option.numel() <= _MOST_COPIED_ELEMENTS) is True or option.is_inference():
         return True
     stays_compact = not option.requires_grad and is_plain((option,))
     size = (unexpanded(option) if stays_compact else option).numel()
     return (size <= _MOST_COPIED_ELEMENTS) is True or (
-        size <= sum(operand.numel() for operand in problem[:_OPERANDS])
+        size <= sum(operand.numel() for operand in operands)
     ) is True
 
 

@@ -63,6 +63,9 @@ class Server:
     def forward_if_simple(self, *arguments):
         return None
 
+    def backward_if_simple(self, *arguments):
+        return None
+
     def weights(self, problem, weights, statistics, threads):
         self.call(b"w", problem, [], [weights, statistics])
 
