@@ -9,7 +9,7 @@ from fasterattn import nn as nn  # not in __all__: a star import would hide torc
 from fasterattn._adapters.activate import activate, deactivate
 from fasterattn._adapters.sdpa import scaled_dot_product_attention
 from fasterattn._adapters.textbook import masked_self_attention, self_attention, sparse_attention
-from fasterattn._convert import convert
+from fasterattn._convert import convert, revert
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.attention import (
     attention,
@@ -31,6 +31,7 @@ __all__ = [
     "deactivate",
     "layers",
     "masked_self_attention",
+    "revert",
     "scaled_dot_product_attention",
     "self_attention",
     "sparse_attention",

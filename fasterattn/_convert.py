@@ -1,72 +1,177 @@
-"""Switches an existing model to fasterattn's kernels."""
+"""Switches an existing model to fasterattn's kernels, and back."""
 
 import warnings
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import Module
 
 from fasterattn import layers, nn
+from fasterattn._adapters import wrappers
 from fasterattn._core import checks
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=Module)
+
+_TORCHS = torch.nn.MultiheadAttention
+_OURS = (nn.MultiheadAttention, layers.MultiHeadAttention)
+_BEFORE = "_fasterattn_before"  # on a module: the first values of the attributes that `convert` set
+_OR_ACTIVATE = "use fasterattn.activate() if it calls scaled_dot_product_attention"
 
 
 def convert(model: Model, *, top_k: int | None = None) -> Model:
     """Switches the attention of a torch.nn, `fasterattn.layers` or Hugging Face model, in place.
 
     The parameters stay the same objects, so optimisers and checkpoints keep working. Call it again
-    to change `top_k`; None is dense. If nothing can be converted, it raises and changes nothing.
+    to change `top_k`, on the model or on some of its layers; None is dense. If nothing can be
+    converted, it raises and changes nothing. If only some attention can, it warns of the rest.
 
     Returns:
         `model`.
     """
-    if not isinstance(model, torch.nn.Module):
-        advice = "; pass its .model" if hasattr(model, "model") else ""
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{advice}")
+    _check_model(model)
     top_k = None if top_k is None else checks.count("top_k", top_k, 1)
 
-    modules = list(model.modules())
-    textbook = [module for module in modules if isinstance(module, layers.MultiHeadAttention)]
-    multihead = [module for module in modules if _is_plain_multihead(module)]
-    obstacles = {
-        f"{type(module).__name__} subclasses torch.nn.MultiheadAttention (derive it from "
-        "fasterattn.nn.MultiheadAttention)"
-        for module in modules
-        if isinstance(module, torch.nn.MultiheadAttention) and not _is_plain_multihead(module)
-    }
+    verdicts = {module: _obstacle(module) for module in model.modules() if _is_attention(module)}
+    attentions = {module for module, obstacle in verdicts.items() if obstacle is None}
+    obstacles = {obstacle for obstacle in verdicts.values() if obstacle is not None}
     pretrained: list[Any] = []
-    # Other models must convert whether transformers is missing, too old, or merely slow to import.
-    bases = {base for module in modules for base in type(module).__mro__}
-    if any(base.__module__.startswith("transformers.") for base in bases):
-        from fasterattn.huggingface import _switching
+    pretrained_layers: list[Module] = []
+    if _uses_transformers(model):
+        from fasterattn.huggingface import _finding, _switching
 
-        pretrained, refusals = _switching.find_models(model)
-        obstacles |= refusals
+        found = _finding.find(model)
+        pretrained, pretrained_layers = found.models, found.layers
+        obstacles |= found.obstacles
 
-    if not (textbook or multihead or pretrained):
-        reason = "; ".join(sorted(obstacles)) or (
+    name, reasons = type(model).__name__, "; ".join(sorted(obstacles))
+    if not (attentions or pretrained or pretrained_layers):
+        reasons = reasons or (
             "it holds no torch.nn.MultiheadAttention, fasterattn.layers attention or Hugging Face "
-            "model. If it calls scaled_dot_product_attention, use fasterattn.activate()"
+            f"attention ({_OR_ACTIVATE})"
         )
-        raise ValueError(f"found no attention to convert in {type(model).__name__}: {reason}")
+        raise ValueError(f"found no attention to convert in {name}: {reasons}")
     if obstacles:
-        warnings.warn(
-            f"some attention in {type(model).__name__} is not converted: "
-            + "; ".join(sorted(obstacles)),
-            stacklevel=2,
-        )
+        warnings.warn(f"some attention in {name} is not converted: {reasons}", stacklevel=2)
 
     for submodel in pretrained:
         _switching.switch(submodel, top_k)
-    for layer in textbook:
-        layer.top_k = top_k
-    for module in multihead:
-        nn._adopt(module, top_k)  # type: ignore[arg-type]
-    for module in modules:
-        if isinstance(module, torch.nn.TransformerEncoder):
-            module.use_nested_tensor = False  # nesting pays only in torch's own fused layer
+    for layer in pretrained_layers:
+        _switching.select(layer, top_k)
+    for encoder in _encoders(model, attentions):
+        _recall_if_released(encoder)
+        _overwrite(encoder, "use_nested_tensor", False)  # it pays only in torch's own fused layer
+    for module in attentions:
+        _overwrite(module, "top_k", top_k)
+        if isinstance(module, _TORCHS):
+            nn._adopt(module)
     return model
 
 
-def _is_plain_multihead(module: Any) -> bool:
-    return type(module) is torch.nn.MultiheadAttention or isinstance(module, nn.MultiheadAttention)
+def revert(model: Model) -> Model:
+    """Undoes every `convert` of `model`, in place. What was not converted stays as it is.
+
+    If it cannot, it raises and changes nothing.
+
+    Returns:
+        `model`.
+    """
+    _check_model(model)
+    adopted = {module for module in model.modules() if _is_adopted(module)}
+    if any(wrappers.pins_forward_of(module, nn.MultiheadAttention) for module in adopted):
+        raise ValueError(
+            f"cannot revert {type(model).__name__}: a wrapper holds the forward of a converted "
+            "MultiheadAttention (remove the wrapper, revert, and wrap again)"
+        )
+    if _uses_transformers(model):
+        from fasterattn.huggingface import _switching
+
+        for submodel in _switching.find_switched(model):
+            _switching.switch_back(submodel, model)
+
+    for encoder in _encoders(model, adopted):
+        _recall_if_released(encoder)
+    for module in model.modules():
+        vars(module).update(vars(module).pop(_BEFORE, {}))
+    for module in adopted:
+        nn._hand_back(module)
+    return model
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, Module):
+        advice = "; pass its .model" if hasattr(model, "model") else ""
+        advice = "; put them in a ModuleList" if isinstance(model, list | tuple) else advice
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{advice}")
+
+
+def _uses_transformers(model: Module) -> bool:
+    """Other models must convert whether transformers is missing, too old, or slow to import."""
+    modules = list(model.modules())
+    classes = {type(x) for module in modules for x in (module, vars(module).get("config"))}
+    return any(b.__module__.startswith("transformers.") for cls in classes for b in cls.__mro__)
+
+
+def _is_attention(module: Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "Attention" in getattr(module, "original_name", "")
+    return isinstance(module, (_TORCHS, *_OURS))
+
+
+def _is_adopted(module: Module) -> bool:
+    return (
+        isinstance(module, nn.MultiheadAttention)
+        and module._was_torchs
+        and wrappers.written_subclass(type(module), nn.MultiheadAttention) is None
+    )
+
+
+def _obstacle(module: Module) -> str | None:
+    """Why converting this attention module would have no effect, and what to do about it."""
+    name = type(module).__name__
+    if isinstance(module, torch.jit.ScriptModule):
+        return f"{module.original_name} is TorchScript (convert the model that it was made from)"
+    if isinstance(module, _OURS):
+        if wrappers.mentions(module, "top_k"):
+            return None
+        return f"{name} has a forward that does not call fasterattn's (call it, or {_OR_ACTIVATE})"
+    if _TORCHS.forward.__globals__["__name__"] != _TORCHS.__module__:
+        return f"torch.nn.MultiheadAttention.forward is patched (undo that, or {_OR_ACTIVATE})"
+    if not wrappers.runs_forward_of(module, _TORCHS):
+        return (
+            f"{name} has a forward that does not call torch's (convert the model before it is "
+            f"patched or quantised, or {_OR_ACTIVATE})"
+        )
+    if subclass := wrappers.written_subclass(type(module), _TORCHS):
+        return (
+            f"{subclass.__name__} subclasses torch.nn.MultiheadAttention (derive it from "
+            "fasterattn.nn.MultiheadAttention; if it is a library's, use fasterattn.activate())"
+        )
+    if wrappers.pins_forward_of(module, _TORCHS):
+        return f"a wrapper holds the forward of {name} (convert the model before it is wrapped)"
+    return None
+
+
+def _encoders(model: Module, attentions: set[Any]) -> list[torch.nn.TransformerEncoder]:
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, torch.nn.TransformerEncoder)
+        and not attentions.isdisjoint(module.modules())
+    ]
+
+
+def _overwrite(module: Module, name: str, value: object) -> None:
+    attributes = vars(module)
+    attributes[_BEFORE] = {name: attributes.get(name), **attributes.get(_BEFORE, {})}
+    attributes[name] = value
+
+
+def _recall_if_released(encoder: torch.nn.TransformerEncoder) -> None:
+    """0.1.0 turned nesting off and kept no record, so ask torch what it would have chosen."""
+    layer = encoder.layers[0]
+    is_converted = any(_is_adopted(x) and _BEFORE not in vars(x) for x in layer.modules())
+    if is_converted and _BEFORE not in vars(encoder):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "enable_nested_tensor is True")
+            fresh = torch.nn.TransformerEncoder(layer, 0, None, encoder.enable_nested_tensor)
+        vars(encoder)[_BEFORE] = {"use_nested_tensor": fresh.use_nested_tensor}

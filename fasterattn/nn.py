@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fasterattn._adapters import wrappers
 from fasterattn._adapters.blocking_masks import mask_and_bias
 from fasterattn._adapters.common import attend
 from fasterattn._core import checks
-from fasterattn._core.torch_internals import has_pre_hook
+from fasterattn._core.torch_internals import has_pre_hook, remove_pre_hook
 
 __all__ = ["MultiheadAttention"]
+
+# torch.fx keeps a module whole, as one node, if the instance's `__module__` is within torch.nn.
+_LEAF_FOR_FX = {"__module__": torch.nn.MultiheadAttention.__module__}
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -37,6 +41,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     """
 
     top_k: int | None
+    _was_torchs = True  # `convert` made it. Pickles of 0.1.0 do not say, and count as converted.
 
     def __init__(
         self,
@@ -58,7 +63,12 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn,
             kdim, vdim, batch_first, device, dtype,
         )  # fmt: skip
-        _adopt(self, None if top_k is None else checks.count("top_k", top_k, 1))
+        self.top_k = None if top_k is None else checks.count("top_k", top_k, 1)
+        self._was_torchs = False
+        _adopt(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, **_LEAF_FOR_FX})
 
     def forward(
         self,
@@ -89,6 +99,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         mask, bias = mask_and_bias(
             None if causal else attn_mask, key_padding_mask, query, scores_shape, key.shape[2]
         )
+        if need_weights and bias is not None and torch.is_grad_enabled():
+            bias = bias.clone()  # torch's backward does not read it here, so callers may edit it
         output, weights = attend(
             query, key, value, need_weights, self.dropout if self.training else 0.0,
             mask=mask, bias=bias, causal=causal, query_offset=0, top_k=self.top_k,
@@ -130,22 +142,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 )
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self.in_proj_weight is not None and query is key is value:
-            return functional.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        weight, bias = self.in_proj_weight, self.in_proj_bias  # a parametrization runs at each read
+        if weight is not None and query is key is value:
+            return functional.linear(query, weight, bias).chunk(3, -1)
         weights: tuple[Tensor, ...] = (
-            self.in_proj_weight.chunk(3)
-            if self.in_proj_weight is not None
+            weight.chunk(3)
+            if weight is not None
             else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         )
-        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        return tuple(
-            functional.linear(x, weight, bias)
-            for x, weight, bias in zip((query, key, value), weights, biases, strict=True)
-        )
+        biases = (None,) * 3 if bias is None else bias.chunk(3)
+        return tuple(map(functional.linear, (query, key, value), weights, biases))
 
     def _split_heads(self, projected: Tensor) -> Tensor:
         """A `[B, H, length, head_dim]` view."""
-        heads = projected.view(*projected.shape[:-1], self.num_heads, self.head_dim)
+        heads = projected.unflatten(-1, (self.num_heads, -1))
         if heads.dim() == 3:
             return heads[None].transpose(1, 2)
         return heads.transpose(1, 2) if self.batch_first else heads.permute(1, 2, 0, 3)
@@ -181,13 +191,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return torch.nested.as_nested_tensor(trimmed, layout=tokens.layout), weights
 
 
-def _adopt(module: torch.nn.MultiheadAttention, top_k: int | None) -> None:
+def _adopt(module: torch.nn.Module) -> None:
     """Makes torch's module one of ours in place, so that its parameters and hooks stay."""
     if not isinstance(module, MultiheadAttention):
-        module.__class__ = MultiheadAttention
-    module.top_k = top_k  # type: ignore[assignment]
+        wrappers.swap_base(module, torch.nn.MultiheadAttention, MultiheadAttention)
+    vars(module).update(_LEAF_FOR_FX)
     if not has_pre_hook(module, _bar_fast_path):
         module.register_forward_pre_hook(_bar_fast_path)
+
+
+def _hand_back(module: torch.nn.Module) -> None:
+    """Undoes `_adopt`."""
+    wrappers.swap_base(module, MultiheadAttention, torch.nn.MultiheadAttention)
+    remove_pre_hook(module, _bar_fast_path)
+    for name in ("top_k", *_LEAF_FOR_FX):
+        del vars(module)[name]
 
 
 def _bar_fast_path(module: torch.nn.Module, inputs: Any) -> None:

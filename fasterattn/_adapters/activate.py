@@ -2,65 +2,85 @@
 
 import contextlib
 import threading
-import warnings
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from fasterattn._adapters import sdpa
-from fasterattn._core.torch_internals import overriding
+from fasterattn._adapters import overrides, sdpa
+from fasterattn._core import checks
 
 _NAME = "fasterattn"
-# The autograd keys come first in an ordinary call; inference mode skips them. Under torch.func the
-# call must be caught sooner, as an autograd.Function cannot run once a transform has taken it.
-_DISPATCH_KEYS = ("AutogradCPU", "CPU", "AutogradCUDA", "CUDA", "FuncTorchDynamicLayerFrontMode")
+
+
+class _State(NamedTuple):
+    is_active: bool = False
+    top_k: int | None = None
+
 
 _lock = threading.RLock()
-_undo = contextlib.ExitStack()
-_active = False
+_state = _State()
+_usual_calls, _other_calls, _cache_tag = (contextlib.ExitStack() for _ in range(3))
 
 
-def activate() -> None:
+def activate(*, top_k: int | None = None) -> contextlib.AbstractContextManager[None]:
     """Runs `torch.nn.functional.scaled_dot_product_attention` on fasterattn, process-wide.
 
-    It covers CPU and CUDA tensors, however the function was imported, and turns off the fused
-    fast path of torch's Transformer modules, which would go round it. Attention stays dense.
+    It takes effect at once, however the function was imported, and turns off the fused fast path
+    of torch's Transformer modules, which would go round it.
+
+    Args:
+        top_k: Keep each query's k best keys, ties included; None keeps all. A change of it discards
+            the process's compiled code, which holds the old value.
+
+    Returns:
+        A context manager, whose exit restores the state before this call.
     """
-    global _active
+    top_k = None if top_k is None else checks.count("top_k", top_k, 1)
     with _lock:
-        if not _active:
-            _undo.enter_context(_overridden())
-            _active = True
+        activation = _Activation(_state)
+        _change_to(_State(True, top_k))
+    return activation
 
 
 def deactivate() -> None:
     """Undoes `activate`, however often that was called. Does nothing if it was not."""
-    global _active
+    _change_to(_State())
+
+
+class _Activation(contextlib.AbstractContextManager[None]):
+    def __init__(self, before: _State) -> None:
+        self._before = before
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        _change_to(self._before)
+
+
+def _change_to(new: _State) -> None:
+    """Overrides that both states need stay in place, as other threads may be running."""
+    global _state
     with _lock:
-        if _active:
-            _active = False
-            _undo.close()
+        old = _state
+        if new.top_k is not None and old.top_k is None:
+            _other_calls.enter_context(overrides.of_other_calls(_kernel))
+        if new.is_active and not old.is_active:
+            _usual_calls.enter_context(overrides.of_usual_calls(_kernel))
+        _state = new
+        _cache_tag.close()
+        if new.is_active:
+            _cache_tag.enter_context(overrides.of_cache_tag(f"{_NAME}, top_k={new.top_k}"))
+        if new.top_k is None:
+            _other_calls.close()
+        if old.is_active and not new.is_active:
+            _usual_calls.close()
             if _IN_REGISTRY and torch_attention.current_flash_attention_impl() == _NAME:
                 torch_attention.restore_flash_attention_impl()
-
-
-@contextlib.contextmanager
-def _overridden() -> Iterator[None]:
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    cache_tag = torch.compiler.config.cache_key_tag
-    with contextlib.ExitStack() as undo:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            operator = torch.ops.aten.scaled_dot_product_attention.default
-            undo.enter_context(overriding(operator, _kernel, _DISPATCH_KEYS))
-        undo.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
-        undo.callback(setattr, torch.compiler.config, "cache_key_tag", cache_tag)
-        torch.backends.mha.set_fastpath_enabled(False)
-        # The compiler's disk cache cannot see the override, and would mix up the two states.
-        torch.compiler.config.cache_key_tag = cache_tag + _NAME
-        yield
+        if new.top_k != old.top_k:
+            torch.compiler.reset()  # no guard can see the change
 
 
 def _kernel(
@@ -70,20 +90,25 @@ def _kernel(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    top_k = _state.top_k
+    if top_k is not None and torch.compiler.is_exporting():
+        raise ValueError(
+            f"an export records torch's operator, and would lose activate(top_k={top_k}); export "
+            "first and run the program while active, or call fasterattn's function with top_k"
+        )
     switches = torch.backends.cuda  # they govern the CPU too
     fused = (
         switches.flash_sdp_enabled()
         or switches.mem_efficient_sdp_enabled()
         or switches.cudnn_sdp_enabled()
     )
-    # `sdpa_kernel(SDPBackend.MATH)` is how callers ask for second derivatives.
+    # `sdpa_kernel(SDPBackend.MATH)` asks for plain PyTorch.
     backend = None if fused else "reference"
     return sdpa.run(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, None, backend
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, backend
     )
 
 

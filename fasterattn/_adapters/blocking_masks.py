@@ -32,6 +32,8 @@ def mask_and_bias(
         unbatched = [(keys,)] if batch == 1 else []
         _check("key_padding_mask", key_padding_mask, query, (batch, keys), *unbatched)
         padding = _widened(key_padding_mask.view(batch, 1, 1, keys), total_keys)
+        if padding.is_floating_point() and torch.is_grad_enabled():
+            padding = padding.clone()  # torch keeps a copy for backward, so callers may edit theirs
 
     if pairs is not None and padding is not None:
         if pairs.dtype is torch.bool and padding.dtype is torch.bool:

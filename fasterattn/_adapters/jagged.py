@@ -1,20 +1,28 @@
-"""Attention on jagged nested tensors, whose values and offsets already are a packed batch."""
+"""Attention on nested tensors. The values and offsets of jagged ones already are a packed batch."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fasterattn._adapters.common import require
+from fasterattn._adapters.common import check_ungrouped, require
 from fasterattn._core import checks
-from fasterattn._core.torch_internals import is_ragged, known_lengths
-from fasterattn._functional.attention import varlen_attention
+from fasterattn._core.torch_internals import is_ragged, jagged_like, known_lengths
+from fasterattn._functional.attention import attention, varlen_attention
 
 
 def jagged_attention(
     query: Tensor, key: Tensor, value: Tensor, is_causal: bool, enable_gqa: bool, **options: Any
 ) -> Tensor:
     """Operands are `[B, H, ragged, E]` or `[B, ragged, E]`. The result is ragged like `query`."""
+    if all(_is_nested(x, torch.strided) for x in (query, key, value)):
+        jagged = _as_jagged("query", query), _as_jagged("key", key), _as_jagged("value", value)
+        output = jagged_attention(*jagged, is_causal, enable_gqa, **options)
+        return torch.nested.as_nested_tensor(list(output.unbind()))
+    if all(
+        _is_nested(x, torch.jagged) and x.dim() > 3 and is_ragged(x, 1) for x in (query, key, value)
+    ):
+        return _within_each_token(query, key, value, is_causal, options)
     queries = _tokens_first("query", query, query)
     keys, values = _tokens_first("key", key, query), _tokens_first("value", value, query)
     _require_same_lengths(keys, values, "key and value must hold sequences of the same lengths")
@@ -31,28 +39,49 @@ def jagged_attention(
             "enable_gqa=True for grouped heads"
         )
 
-    shortest, longest = known_lengths(queries)
+    if not query.is_cpu:  # these go stale if the offsets are edited, and a CPU has no use for them
+        options.update(max_seqlen_q=known_lengths(queries)[1], max_seqlen_k=known_lengths(keys)[1])
+    # Copies, as backward reads them, and torch lets callers edit them or make them in inference.
+    starts = queries.offsets().clone(), keys.offsets().clone()
     output = varlen_attention(
-        packed[0], packed[1], packed[2], queries.offsets(), keys.offsets(),
-        max_seqlen_q=longest, max_seqlen_k=known_lengths(keys)[1],
-        causal=is_causal, **options,
-    )  # fmt: skip
+        packed[0], packed[1], packed[2], *starts, causal=is_causal, **options
+    ).contiguous()
     # The same offsets give the same ragged dimension, so that a residual can be added.
-    nested = torch.nested.nested_tensor_from_jagged(
-        output if query.dim() == 4 else output[:, 0],
-        queries.offsets(),
-        min_seqlen=shortest,
-        max_seqlen=longest,
-    )
+    nested = jagged_like(queries, output if query.dim() == 4 else output[:, 0])
     return nested.transpose(1, 2) if query.dim() == 4 else nested
+
+
+def _within_each_token(
+    query: Any, key: Any, value: Any, is_causal: bool, options: dict[str, Any]
+) -> Tensor:
+    """In `[B, ragged, ..., L, E]`, the ragged axis is only one more batch axis."""
+    dense = query.values(), key.values(), value.values()
+    check_ungrouped(*dense, "these are ragged in a batch axis, and not in their length")
+    return jagged_like(query, attention(*dense, causal=is_causal, query_offset=0, **options))
+
+
+def _is_nested(operand: Any, layout: torch.layout) -> bool:
+    return isinstance(operand, Tensor) and operand.is_nested and operand.layout is layout
+
+
+def _as_jagged(name: str, strided: Tensor) -> Tensor:
+    sequences = [sequence.movedim(-2, 0) for sequence in strided.unbind() if sequence.dim() > 1]
+    if strided.dim() not in (3, 4) or len({x.shape[1:] for x in sequences}) != 1:
+        raise ValueError(
+            f"{name} must hold tensors [heads, length, features] or [length, features] that differ "
+            "only in their length"
+        )
+    offsets = torch.tensor([0, *map(len, sequences)], device=strided.device).cumsum(0)
+    jagged = torch.nested.nested_tensor_from_jagged(torch.cat(sequences), offsets)
+    return jagged.transpose(1, 2) if strided.dim() == 4 else jagged
 
 
 def _tokens_first(name: str, operand: Any, query: Tensor) -> Any:
     """`[B, ragged, H, E]` or `[B, ragged, E]`, with no holes between the sequences."""
-    if not isinstance(operand, Tensor) or operand.layout is not torch.jagged:
+    if not _is_nested(operand, torch.jagged):
         raise TypeError(
             f"{name} is not a jagged nested tensor: if one of query, key and value is nested, all "
-            "three must be, with layout=torch.jagged"
+            "three must be, with one layout"
         )
     nested: Any = operand
     rank = nested.dim()

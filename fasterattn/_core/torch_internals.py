@@ -45,6 +45,14 @@ HAS_DISPATCH_INTERNALS = not MISSING
 may_autocast = _find("torch._C:_is_any_autocast_enabled", lambda: True)
 _assert_async = _find("torch:_assert_async")
 
+# Ways round the SDPA operator, which `activate` must close for top-k: the Python functions that
+# take a call of SDPA first, and the operators of the Transformer modules' fast path.
+SDPA_HANDLERS = (
+    "torch.nested._internal.ops.jagged_scaled_dot_product_attention",
+    "torch.nn.attention.bias.CausalBias._dispatch",
+)
+FAST_PATH_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+
 
 def is_unobserved() -> bool:
     """Whether it is certain that nothing is tracing or transforming the running call."""
@@ -108,6 +116,13 @@ def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in getattr(module, "_forward_pre_hooks", {}).values()
 
 
+def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """For a hook whose handle is lost, as in a pickled module. It stays if it cannot be found."""
+    hooks = getattr(module, "_forward_pre_hooks", {})
+    for number in [number for number, each in hooks.items() if each is hook]:
+        del hooks[number]
+
+
 def run_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -129,3 +144,31 @@ def overriding(op: Any, kernel: Callable[..., Any], keys: tuple[str, ...]) -> It
         getattr(library, "_destroy", lambda: None)()
         del library  # which has the same effect, unless something else holds it
         forget_dispatch()
+
+
+@contextlib.contextmanager
+def in_all_threads(config: Any, name: str, value: object) -> Iterator[None]:
+    """Sets one of the compiler's settings, to which an assignment holds in one thread only."""
+    entry = config._config[name]
+    before, forced_before = getattr(config, name), entry.env_value_force
+    setattr(config, name, value)
+    entry.env_value_force = value
+    try:
+        yield
+    finally:
+        entry.env_value_force = forced_before
+        setattr(config, name, before)
+
+
+def without_pattern_matching() -> contextlib.AbstractContextManager[None]:
+    return in_all_threads(pkgutil.resolve_name("torch._inductor.config"), "pattern_matcher", False)
+
+
+def jagged_like(nested: Any, values: Tensor) -> Tensor:
+    """`values`, cut as `nested` is in axis 1. The public function refuses to be traced."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    shortest, longest = known_lengths(nested)
+    return nested_view_from_values_offsets_lengths(
+        values, nested.offsets(), nested.lengths(), min_seqlen=shortest, max_seqlen=longest
+    )

@@ -1,9 +1,9 @@
-"""Registers the implementation with transformers, and switches loaded models to it."""
+"""Registers the implementation with transformers, and switches loaded models to it and back."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch.nn import Module
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
@@ -11,11 +11,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from fasterattn.huggingface._architectures import (
-    calls_interface,
-    has_own_attention,
-    is_attention_layer,
-)
+from fasterattn.huggingface import _configs
+from fasterattn.huggingface._architectures import calls_interface, is_attention_layer
 from fasterattn.huggingface._forward import TOP_K_ATTRIBUTE, attention_forward
 from fasterattn.huggingface._masks import make_mask
 
@@ -39,42 +36,57 @@ class Selection:
         self.__dict__.update(state)
 
 
-def find_models(root: torch.nn.Module) -> tuple[list[PreTrainedModel], set[str]]:
-    """The outermost models in `root` that can be switched, and why any attention cannot."""
-    switchable: list[PreTrainedModel] = []
-    obstacles: set[str] = set()
-    covered: set[torch.nn.Module] = set()
-    for model in root.modules():
-        if not isinstance(model, PreTrainedModel):
-            continue
-        classes: set[type] = {type(module) for module in model.modules()}
-        if not any(is_attention_layer(cls) for cls in classes):
-            if has_own_attention(type(model.config)) and _mentions_attention(model):
-                obstacles.add(
-                    f"{model.config.model_type} does not call transformers' attention interface"
-                )
-        elif model not in covered:
-            switchable.append(model)
-            covered.update(model.modules())
-    return switchable, obstacles
-
-
 def switch(model: PreTrainedModel, top_k: int | None) -> None:
     register()
+    _recall_if_released(model)
+    _configs.remember(model, NAME)
     model.set_attn_implementation(NAME)
-    selection = Selection(top_k)
     for module in model.modules():
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig) and calls_interface(type(module)):
             # transformers misses copies of a config, and classes whose source it cannot find.
             # A layer that it missed would misread the masks made for the rest.
             config._attn_implementation_internal = NAME
-        # On every module: one that reaches the interface through a helper cannot be told apart.
-        setattr(module, TOP_K_ATTRIBUTE, selection)
+    select(model, top_k)
 
 
-def _mentions_attention(model: PreTrainedModel) -> bool:
-    return any(
-        "Attention" in type(module).__name__ and not isinstance(module, torch.nn.MultiheadAttention)
-        for module in model.modules()
-    )
+def select(part: Module, top_k: int | None) -> None:
+    selection = Selection(top_k)
+    # On every module: one that reaches the interface through a helper cannot be told apart.
+    for module in part.modules():
+        vars(module)[TOP_K_ATTRIBUTE] = selection
+
+
+def find_switched(root: Module) -> list[PreTrainedModel]:
+    """The outermost models in `root`. Raises if it holds only a part of a switched one."""
+    models, covered = [], set[Module]()
+    for module in root.modules():
+        if module in covered:
+            continue
+        if isinstance(module, PreTrainedModel):
+            covered.update(module.modules())
+            models.append(module)
+            is_part = _configs.is_part(module, root)
+        else:
+            is_part = TOP_K_ATTRIBUTE in vars(module) and is_attention_layer(type(module))
+        if is_part:
+            raise ValueError(
+                f"{type(module).__name__} is part of a converted Hugging Face model, whose parts "
+                "share one attention implementation: revert the whole model, or convert this "
+                "part with top_k=None to make it dense"
+            )
+    return models
+
+
+def switch_back(model: PreTrainedModel, root: Module) -> None:
+    """`root` is all that is being reverted."""
+    _recall_if_released(model)
+    _configs.restore(model, root, NAME)
+    for module in model.modules():
+        vars(module).pop(TOP_K_ATTRIBUTE, None)
+
+
+def _recall_if_released(model: PreTrainedModel) -> None:
+    """A model that 0.1.0 converted and pickled does not say what it ran before."""
+    if TOP_K_ATTRIBUTE in vars(model) and not _configs.is_remembered(model):
+        _configs.remember_defaults(model)

@@ -1,11 +1,15 @@
 import contextlib
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from drop_ins.agreement import assert_agrees, called
 from torch.nn import attention as torch_attention
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fasterattn
 
@@ -123,3 +127,128 @@ def test_torchs_registry_offers_it(undo, inputs, kernel_calls):
     imported_earlier(*inputs)
     assert called(kernel_calls) == ["forward"]
     assert torch_attention.current_flash_attention_impl() is None
+
+
+def top_ks(kernel_calls):
+    return [problem.top_k for _, problem in kernel_calls]
+
+
+def test_top_k_takes_effect_at_once(active, inputs):
+    fasterattn.activate(top_k=3)
+    assert torch.equal(imported_earlier(*inputs), fasterattn.attention(*inputs, top_k=3))
+    fasterattn.activate()
+    assert torch.equal(imported_earlier(*inputs), fasterattn.attention(*inputs))
+
+
+def test_each_exit_restores_the_state_before(inputs, kernel_calls):
+    multi_head = torch.nn.functional.multi_head_attention_forward
+    with fasterattn.activate(top_k=2):
+        with pytest.raises(KeyError), fasterattn.activate(top_k=5):
+            imported_earlier(*inputs)
+            raise KeyError
+        imported_earlier(*inputs)
+        with fasterattn.activate():
+            imported_earlier(*inputs)
+            fasterattn.deactivate()
+            imported_earlier(*inputs)
+        imported_earlier(*inputs)
+    imported_earlier(*inputs)
+    assert top_ks(kernel_calls) == [5, 2, None, 2]
+    assert torch.backends.mha.get_fastpath_enabled() and torch.compiler.config.cache_key_tag == ""
+    assert torch.nn.functional.multi_head_attention_forward is multi_head
+
+
+def test_a_bad_top_k_changes_nothing(inputs, kernel_calls):
+    with pytest.raises(ValueError, match="top_k must be at least 1"):
+        fasterattn.activate(top_k=0)
+    imported_earlier(*inputs)
+    assert kernel_calls == []
+
+
+@torch.no_grad()
+def test_compiled_code_follows_top_k(inputs, kernel_calls):
+    compiled = torch.compile(lambda *x: imported_earlier(*x), fullgraph=True, backend="aot_eager")
+    compiled(*inputs)
+    with fasterattn.activate(top_k=2):
+        compiled(*inputs)
+        with fasterattn.activate(top_k=5):
+            compiled(*inputs)
+        compiled(*inputs)
+    compiled(*inputs)
+    assert top_ks(kernel_calls) == [2, 5, 2]
+
+
+def test_every_thread_compiles_for_the_present_top_k():
+    from torch._inductor import config
+
+    def settings():
+        return torch.compiler.config.cache_key_tag, config.pattern_matcher
+
+    with ThreadPoolExecutor(1) as other:
+        seen = []
+        for top_k in (None, 2, 5):
+            with fasterattn.activate(top_k=top_k):
+                seen.append(other.submit(settings).result())
+        seen.append(other.submit(settings).result())
+    tags, rewrites_attention = zip(*seen, strict=True)
+    assert len(set(tags)) == 4 and rewrites_attention == (True, False, False, True)
+
+
+def nested(layout):
+    def attend(x):
+        x = torch.nested.as_nested_tensor(list(x.transpose(1, 2)), layout=layout).transpose(1, 2)
+        return torch.stack(imported_earlier(x, x, x).unbind())
+
+    return attend
+
+
+def under_a_dispatch_mode(x):
+    with torch.inference_mode(), FlopCounterMode(display=False):
+        return imported_earlier(*[x.clone()] * 3)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "attend",
+    [nested(torch.jagged), nested(torch.strided), under_a_dispatch_mode],
+    ids=["jagged", "strided", "dispatch-mode"],
+)
+def test_calls_that_would_go_round_the_operator_have_top_k(attend, kernel_calls):
+    x = torch.randint(-3, 4, (2, 2, 9, 16)).float()
+    with fasterattn.activate(top_k=2):
+        output = attend(x)
+    assert top_ks(kernel_calls) == [2]
+    torch.testing.assert_close(output, fasterattn.attention(x, x, x, top_k=2))
+
+
+def test_a_causal_bias_comes_here_before_torch_picks_a_kernel(inputs, kernel_calls):
+    query, key, value = inputs
+    with fasterattn.activate(top_k=2):
+        imported_earlier(query[:, :, :4], key, value, causal_lower_right(4, 9))
+    assert top_ks(kernel_calls) == [2] and kernel_calls[0][1].mask is None
+
+
+@torch.no_grad()
+def test_what_cannot_have_top_k_is_refused(kernel_calls):
+    module, x = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 5, 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        scripted = torch.jit.script(module)
+    with fasterattn.activate(top_k=2):
+        with pytest.raises(ValueError, match="need_weights=True, so it would ignore the top_k"):
+            module(x, x, x)
+        with pytest.raises(RuntimeError, match="fused fast path, so it would ignore the top_k"):
+            scripted(x, x, x, need_weights=False)
+        with pytest.raises(ValueError, match=r"would lose activate\(top_k=2\)"):
+            torch.export.export(module, (x, x, x, None, False))
+        module(x, x, x, need_weights=False)
+    assert top_ks(kernel_calls) == [2]
+    torch.testing.assert_close(scripted(x, x, x), module(x, x, x))
+
+
+def test_an_earlier_export_has_top_k_while_active(kernel_calls):
+    module, x = torch.nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8)
+    program = torch.export.export(module, (x, x, x, None, False)).module()
+    with fasterattn.activate(top_k=2):
+        program(x, x, x, None, False)
+    assert top_ks(kernel_calls) == [2]

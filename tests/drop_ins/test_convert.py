@@ -1,5 +1,6 @@
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from drop_ins.agreement import assert_agrees, called
 
 import fasterattn
 
+RELEASE = Path(__file__).parents[1] / "data/release-0.1.0"
 pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
 
 
@@ -98,3 +100,47 @@ def test_errors_change_nothing():
         fasterattn.convert(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be a torch.nn.Module, got str"):
         fasterattn.convert("gpt2")
+    with pytest.raises(TypeError, match="got list; put them in a ModuleList"):
+        fasterattn.revert([module])
+
+
+def described(model):
+    """All that `convert` might leave behind."""
+    return [
+        (type(module), sorted(vars(module)), len(module._forward_pre_hooks), repr(module))
+        for module in model.modules()
+    ]
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_revert_leaves_no_trace(clone, kernel_calls):
+    original, given = transformer().eval(), inputs()
+    model = fasterattn.convert(copy.deepcopy(original), top_k=2)
+    fasterattn.convert(model.encoder.layers[1], top_k=3)
+    model = clone(fasterattn.convert(model))
+    assert fasterattn.revert(model) is model and described(model) == described(original)
+    assert model.encoder.use_nested_tensor
+    assert torch.equal(model(**given), original(**given)) and kernel_calls == []
+
+
+def test_revert_gives_our_own_modules_their_first_top_k():
+    modules = [
+        fasterattn.nn.MultiheadAttention(8, 2, top_k=4),
+        fasterattn.layers.MultiHeadAttention(8, 2, top_k=7),
+    ]
+    model = fasterattn.revert(torch.nn.ModuleList(modules))  # nothing to undo
+    before = described(model)
+    fasterattn.revert(fasterattn.convert(fasterattn.convert(model, top_k=2)))
+    assert described(model) == before and [module.top_k for module in model] == [4, 7]
+
+
+@pytest.mark.parametrize("converted_again", [False, True])
+def test_revert_of_a_model_that_the_release_pickled(converted_again):
+    model = torch.load(RELEASE / "model-torch-nn-top-k.pt", weights_only=False)["model"]
+    fasterattn.revert(fasterattn.convert(model) if converted_again else model)
+    assert described(model) == described(torch.nn.Transformer(8, 2, 1, 1, 8, batch_first=True))
+    assert model.encoder.use_nested_tensor

@@ -71,6 +71,59 @@ def test_sequences_with_holes_between_them():
     assert_agrees(lambda *_: second, theirs, *[padded[1, :6].transpose(0, 1)] * 3)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_the_strided_layout(kernel_calls):
+    def run(function):
+        def attend(*sequences):
+            x = torch.nested.as_nested_tensor(list(sequences))
+            output = function(x, x, x)
+            assert output.layout is torch.strided
+            return output.unbind()
+
+        return attend
+
+    inputs = [torch.randn(2, length, 8, requires_grad=True) for length in (3, 9)]
+    assert_agrees(run(ours), run(theirs), *inputs)
+    assert called(kernel_calls) == ["forward", "backward"]
+
+
+def test_a_ragged_batch_axis(kernel_calls):
+    def run(function):
+        return lambda x: function(*[jagged(x, [2, 3]).transpose(1, 2)] * 3, is_causal=True).values()
+
+    assert_agrees(run(ours), run(theirs), torch.randn(5, 4, 8, requires_grad=True))
+    assert called(kernel_calls) == ["forward", "backward"]
+
+
+@pytest.mark.parametrize("made_in_inference", [False, True], ids=["edited", "inference-mode"])
+def test_offsets_need_not_outlive_the_call(made_in_inference):
+    def attend(tokens):
+        with torch.inference_mode(made_in_inference):
+            offsets = torch.tensor([0, *LENGTHS]).cumsum(0)
+        x = torch.nested.nested_tensor_from_jagged(tokens, offsets).transpose(1, 2)
+        output = tokens_of(ours(x, x, x))
+        if not made_in_inference:
+            offsets[1] = 2
+        return output
+
+    tokens = torch.randn(sum(LENGTHS), 2, 8, requires_grad=True)
+    expected = torch.autograd.grad(together(tokens, tokens, tokens).square().sum(), tokens)
+    torch.testing.assert_close(torch.autograd.grad(attend(tokens).square().sum(), tokens), expected)
+
+
+def test_a_remembered_longest_length_may_be_stale():
+    tokens, offsets = torch.randn(7, 2, 8), torch.tensor([0, 3, 7])
+    x = torch.nested.nested_tensor_from_jagged(tokens, offsets, max_seqlen=4).transpose(1, 2)
+    offsets[1] = 1
+    fresh = jagged(tokens, [1, 6])
+    assert torch.equal(ours(x, x, x).values(), ours(fresh, fresh, fresh).values())
+
+
+def test_the_heads_of_the_output_can_be_viewed_as_one():
+    x = jagged(torch.randn(2, 7, 8).transpose(0, 1), [3, 4])
+    assert tokens_of(ours(x, x, x)).is_contiguous()
+
+
 def test_compiles_to_one_graph(kernel_calls):
     x = jagged(torch.randn(sum(LENGTHS), 2, 8), LENGTHS)
     output = torch.compile(ours, fullgraph=True, backend="aot_eager")(x, x, x, is_causal=True)
@@ -93,5 +146,7 @@ def test_errors():
         ours(x.transpose(1, 2), x, x)
     with pytest.raises(TypeError, match="key is not a jagged nested tensor"):
         ours(x, torch.ones(2, 4, 3, 8), x)
-    with pytest.raises(TypeError, match=r"layout=torch.jagged"):
-        ours(*[torch.nested.nested_tensor(list(x.unbind()))] * 3)
+    with pytest.raises(TypeError, match="all three must be, with one layout"):
+        ours(torch.nested.nested_tensor(list(x.unbind())), x, x)
+    with pytest.raises(ValueError, match=r"query must hold .* differ only in their length"):
+        ours(*[torch.nested.nested_tensor([torch.ones(2, 3, 8), torch.ones(4, 3, 8)])] * 3)

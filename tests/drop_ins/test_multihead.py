@@ -1,5 +1,6 @@
 import inspect
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -125,6 +126,55 @@ def test_placed_by_hand_in_an_encoder_that_nests_its_input(kernel_calls):
     padding = torch.arange(KEYS) >= torch.tensor([[KEYS], [4], [9]])
     assert_agrees(ours, theirs, torch.randn(BATCH, KEYS, WIDTH), src_key_padding_mask=padding)
     assert called(kernel_calls) == ["forward"] * 2
+
+
+@pytest.mark.parametrize("kind", ["bool", "additive"])
+@pytest.mark.parametrize("made_in_inference", [False, True], ids=["edited", "inference-mode"])
+@pytest.mark.parametrize(
+    "name, rows, need_weights", [("key_padding_mask", BATCH, False), ("attn_mask", QUERIES, True)]
+)
+def test_masks_need_not_outlive_the_call(name, rows, need_weights, made_in_inference, kind):
+    def run(module):
+        def forward(*arguments):
+            with torch.inference_mode(made_in_inference):
+                mask = original.to(arguments[0].dtype if kind == "additive" else bool, copy=True)
+            results = module.to(arguments[0].dtype)(
+                *arguments, need_weights=need_weights, **{name: mask}
+            )
+            if not made_in_inference:
+                mask.zero_()
+            return results
+
+        return forward
+
+    (ours, theirs), original = pair(), mask_of(kind, rows, KEYS)
+    assert_agrees(run(ours), run(theirs), *inputs(ours))
+
+
+def test_the_number_of_heads_may_be_changed():
+    ours, theirs = pair()
+    ours.num_heads = theirs.num_heads = 2
+    assert_agrees(ours, theirs, *inputs(ours))
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x):
+        return self.attention(x, x, x, need_weights=False)[0] + x
+
+
+@pytest.mark.parametrize("copied", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_symbolic_tracing_keeps_it_whole(copied, kernel_calls):
+    ours, theirs = (Holder(copied(module)) for module in pair())
+    ours.attention.top_k = 2
+    ours.attention.register_forward_hook(lambda module, _, results: (2 * results[0], None))
+    traced, x = torch.fx.symbolic_trace(ours), torch.randn(QUERIES, BATCH, WIDTH)
+    assert traced.code == torch.fx.symbolic_trace(theirs).code
+    assert torch.equal(traced(x), ours(x))
+    assert [problem.top_k for _, problem in kernel_calls] == [2, 2]
 
 
 @pytest.mark.parametrize(
