@@ -32,6 +32,7 @@ def convert(model: Model, *, top_k: int | None = None) -> Model:
     top_k = None if top_k is None else checks.count("top_k", top_k, 1)
 
     verdicts = {module: _obstacle(module) for module in model.modules() if _is_attention(module)}
+    verdicts |= _bypassed(model)
     attentions = {module for module, obstacle in verdicts.items() if obstacle is None}
     obstacles = {obstacle for obstacle in verdicts.values() if obstacle is not None}
     pretrained: list[Any] = []
@@ -77,7 +78,10 @@ def revert(model: Model) -> Model:
     """
     _check_model(model)
     adopted = {module for module in model.modules() if _is_adopted(module)}
-    if any(wrappers.pins_forward_of(module, nn.MultiheadAttention) for module in adopted):
+    pinned = (wrappers.pins_forward_of(module, nn.MultiheadAttention) for module in adopted)
+    pairs = [(parent, child) for parent, child in _parents(model) if child in adopted]
+    kept = (wrappers.keeps_forward_of(*pair, nn.MultiheadAttention) for pair in pairs)
+    if any(pinned) or any(kept):
         raise ValueError(
             f"cannot revert {type(model).__name__}: a wrapper holds the forward of a converted "
             "MultiheadAttention (remove the wrapper, revert, and wrap again)"
@@ -149,6 +153,23 @@ def _obstacle(module: Module) -> str | None:
     if wrappers.pins_forward_of(module, _TORCHS):
         return f"a wrapper holds the forward of {name} (convert the model before it is wrapped)"
     return None
+
+
+def _bypassed(model: Module) -> dict[Module, str]:
+    """The modules whose parent goes to torch's attention itself, and what to do about it."""
+    return {
+        child: f"{type(parent).__name__} goes round its {type(child).__name__} (call the module "
+        "itself, or use fasterattn.activate())"
+        for parent, child in _parents(model)
+        if wrappers.keeps_forward_of(parent, child, _TORCHS)
+        or wrappers.mentions(parent, "multi_head_attention_forward", short_of=_TORCHS)
+    }
+
+
+def _parents(model: Module) -> list[tuple[Module, Module]]:
+    """Each MultiheadAttention, after the module that holds it."""
+    pairs = ((parent, child) for parent in model.modules() for child in parent.children())
+    return [(parent, child) for parent, child in pairs if isinstance(child, _TORCHS)]
 
 
 def _encoders(model: Module, attentions: set[Any]) -> list[torch.nn.TransformerEncoder]:

@@ -1,14 +1,11 @@
 """`torch.nn.MultiheadAttention`, on fasterattn's kernels."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fasterattn._adapters import wrappers
-from fasterattn._adapters.blocking_masks import mask_and_bias
-from fasterattn._adapters.common import attend
+from fasterattn._adapters import multi_head, wrappers
 from fasterattn._core import checks
 from fasterattn._core.torch_internals import has_pre_hook, remove_pre_hook
 
@@ -70,6 +67,12 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, **_LEAF_FOR_FX})
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "torch.jit.script cannot compile fasterattn's MultiheadAttention; use torch.compile, "
+            "torch.export or torch.jit.trace, or call fasterattn.revert(model) first"
+        )
+
     def forward(
         self,
         query: Tensor,
@@ -86,88 +89,24 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if not (query is key is value and key_padding_mask is None and attn_mask is None):
                 raise ValueError("a nested query must also be the key and the value, with no masks")
             return self._forward_nested(query, need_weights, average_attn_weights, is_causal)
-        self._check_inputs(query, key, value)
-        batched = query.dim() == 3
-        query, key, value = (self._split_heads(x) for x in self._project(query, key, value))
-
-        # The hint stands in for the mask exactly where torch lets it.
-        causal = bool(is_causal) and (
-            attn_mask is None or (key_padding_mask is None and not need_weights)
+        stacked = self.in_proj_weight
+        in_weights = (
+            (stacked,)
+            if stacked is not None
+            else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         )
-        scores_shape = (*query.shape[:3], key.shape[2])
-        key, value = self._with_extra_keys(key, value)
-        mask, bias = mask_and_bias(
-            None if causal else attn_mask, key_padding_mask, query, scores_shape, key.shape[2]
-        )
-        if need_weights and bias is not None and torch.is_grad_enabled():
-            bias = bias.clone()  # torch's backward does not read it here, so callers may edit it
-        output, weights = attend(
-            query, key, value, need_weights, self.dropout if self.training else 0.0,
-            mask=mask, bias=bias, causal=causal, query_offset=0, top_k=self.top_k,
+        layer = multi_head.Layer(
+            self.num_heads, in_weights, self.in_proj_bias, self.out_proj.weight, self.out_proj.bias,
+            self.bias_k, self.bias_v, self.add_zero_attn, self.dropout if self.training else 0.0,
+            self.top_k, self.batch_first,
         )  # fmt: skip
-
-        if weights is not None:
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if batched else weights.squeeze(0)
-        tokens = output.transpose(1, 2) if self.batch_first else output.permute(2, 0, 1, 3)
-        if not batched:
-            tokens = tokens.squeeze(0 if self.batch_first else 1)
-        output = functional.linear(tokens.flatten(-2), self.out_proj.weight, self.out_proj.bias)
-        return output, weights
+        return multi_head.forward(
+            layer, query, key, value, key_padding_mask,
+            need_weights, attn_mask, average_attn_weights, is_causal,
+        )  # fmt: skip
 
     def extra_repr(self) -> str:
         return f"fasterattn, top_k={self.top_k}"
-
-    def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
-        inputs = (
-            ("query", query, self.embed_dim),
-            ("key", key, self.kdim),
-            ("value", value, self.vdim),
-        )
-        batch_axis = 0 if self.batch_first else 1
-        for name, x, features in inputs:
-            checks.check_tensor(name, x)
-            if x.dim() not in (2, 3) or x.shape[-1] != features:
-                axes = "batch, length" if self.batch_first else "length, batch"
-                raise ValueError(
-                    f"{name} has shape {list(x.shape)}, expected [{axes}, {features}] or "
-                    f"[length, {features}]"
-                )
-            if x.dim() != query.dim() or (
-                x.dim() == 3 and x.shape[batch_axis] != query.shape[batch_axis]
-            ):
-                raise ValueError(
-                    f"{name} has shape {list(x.shape)}, expected the rank and the batch size of "
-                    f"the query, {list(query.shape)} (batch_first is {self.batch_first})"
-                )
-
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        weight, bias = self.in_proj_weight, self.in_proj_bias  # a parametrization runs at each read
-        if weight is not None and query is key is value:
-            return functional.linear(query, weight, bias).chunk(3, -1)
-        weights: tuple[Tensor, ...] = (
-            weight.chunk(3)
-            if weight is not None
-            else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        )
-        biases = (None,) * 3 if bias is None else bias.chunk(3)
-        return tuple(map(functional.linear, (query, key, value), weights, biases))
-
-    def _split_heads(self, projected: Tensor) -> Tensor:
-        """A `[B, H, length, head_dim]` view."""
-        heads = projected.unflatten(-1, (self.num_heads, -1))
-        if heads.dim() == 3:
-            return heads[None].transpose(1, 2)
-        return heads.transpose(1, 2) if self.batch_first else heads.permute(1, 2, 0, 3)
-
-    def _with_extra_keys(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if self.bias_k is not None and self.bias_v is not None:
-            shape = (key.shape[0], -1, -1, -1)
-            key = torch.cat([key, self._split_heads(self.bias_k).expand(shape)], 2)
-            value = torch.cat([value, self._split_heads(self.bias_v).expand(shape)], 2)
-        if self.add_zero_attn:
-            key, value = functional.pad(key, (0, 0, 0, 1)), functional.pad(value, (0, 0, 0, 1))
-        return key, value
 
     def _forward_nested(
         self, tokens: Tensor, need_weights: bool, average_attn_weights: bool, is_causal: bool

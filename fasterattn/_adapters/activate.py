@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from fasterattn._adapters import overrides, sdpa
+from fasterattn._adapters import multi_head, overrides, sdpa
 from fasterattn._core import checks
 
 _NAME = "fasterattn"
@@ -39,8 +40,8 @@ def activate(*, top_k: int | None = None) -> contextlib.AbstractContextManager[N
     """
     top_k = None if top_k is None else checks.count("top_k", top_k, 1)
     with _lock:
-        activation = _Activation(_state)
-        _change_to(_State(True, top_k))
+        activation = _Activation(before=_state, within=_State(True, top_k))
+        _change_to(activation.within)
     return activation
 
 
@@ -49,15 +50,16 @@ def deactivate() -> None:
     _change_to(_State())
 
 
+@dataclass(frozen=True)
 class _Activation(contextlib.AbstractContextManager[None]):
-    def __init__(self, before: _State) -> None:
-        self._before = before
+    before: _State
+    within: _State
 
     def __enter__(self) -> None:
-        pass
+        _change_to(self.within)  # the state may have changed since `activate`
 
     def __exit__(self, *exception: object) -> None:
-        _change_to(self._before)
+        _change_to(self.before)
 
 
 def _change_to(new: _State) -> None:
@@ -65,8 +67,10 @@ def _change_to(new: _State) -> None:
     global _state
     with _lock:
         old = _state
+        if new == old:
+            return
         if new.top_k is not None and old.top_k is None:
-            _other_calls.enter_context(overrides.of_other_calls(_kernel))
+            _other_calls.enter_context(overrides.of_other_calls(_kernel, _multi_head))
         if new.is_active and not old.is_active:
             _usual_calls.enter_context(overrides.of_usual_calls(_kernel))
         _state = new
@@ -110,6 +114,10 @@ def _kernel(
     return sdpa.run(
         query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, backend
     )
+
+
+def _multi_head(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
+    return multi_head.multi_head_attention_forward(*arguments, **options, top_k=_state.top_k)
 
 
 class _Handle:

@@ -32,8 +32,6 @@ def mask_and_bias(
         unbatched = [(keys,)] if batch == 1 else []
         _check("key_padding_mask", key_padding_mask, query, (batch, keys), *unbatched)
         padding = _widened(key_padding_mask.view(batch, 1, 1, keys), total_keys)
-        if padding.is_floating_point() and torch.is_grad_enabled():
-            padding = padding.clone()  # torch keeps a copy for backward, so callers may edit theirs
 
     if pairs is not None and padding is not None:
         if pairs.dtype is torch.bool and padding.dtype is torch.bool:
@@ -50,6 +48,11 @@ def mask_and_bias(
         elif given is not None:
             bias = given
     return mask, bias
+
+
+def compact_copy(bias: Tensor) -> Tensor:
+    """A learned one is copied whole, as each of its elements is owed a gradient of its own."""
+    return (bias if bias.requires_grad else unexpanded(bias)).clone()
 
 
 def _check(name: str, mask: Tensor, query: Tensor, *shapes: tuple[int, ...]) -> None:

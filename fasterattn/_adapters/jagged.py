@@ -16,9 +16,7 @@ def jagged_attention(
 ) -> Tensor:
     """Operands are `[B, H, ragged, E]` or `[B, ragged, E]`. The result is ragged like `query`."""
     if all(_is_nested(x, torch.strided) for x in (query, key, value)):
-        jagged = _as_jagged("query", query), _as_jagged("key", key), _as_jagged("value", value)
-        output = jagged_attention(*jagged, is_causal, enable_gqa, **options)
-        return torch.nested.as_nested_tensor(list(output.unbind()))
+        return _one_by_one(query, key, value, is_causal, enable_gqa, options)
     if all(
         _is_nested(x, torch.jagged) and x.dim() > 3 and is_ragged(x, 1) for x in (query, key, value)
     ):
@@ -51,6 +49,22 @@ def jagged_attention(
     return nested.transpose(1, 2) if query.dim() == 4 else nested
 
 
+def _one_by_one(
+    query: Any, key: Any, value: Any, is_causal: bool, enable_gqa: bool, options: dict[str, Any]
+) -> Tensor:
+    """The strided layout, whose tensors may differ in any size."""
+    counts = [x.size(0) for x in (query, key, value)]
+    if len(set(counts)) != 1:
+        raise ValueError(f"query, key and value hold {counts} tensors, expected the same number")
+    outputs = []
+    for q, k, v in zip(query.unbind(), key.unbind(), value.unbind(), strict=True):
+        if not enable_gqa:
+            check_ungrouped(q, k, v, "pass enable_gqa=True for grouped heads")
+        q, k, v = q[None], k[None], v[None]  # `attention` groups heads only from rank 4
+        outputs.append(attention(q, k, v, causal=is_causal, query_offset=0, **options).squeeze(0))
+    return torch.nested.as_nested_tensor(outputs)
+
+
 def _within_each_token(
     query: Any, key: Any, value: Any, is_causal: bool, options: dict[str, Any]
 ) -> Tensor:
@@ -62,18 +76,6 @@ def _within_each_token(
 
 def _is_nested(operand: Any, layout: torch.layout) -> bool:
     return isinstance(operand, Tensor) and operand.is_nested and operand.layout is layout
-
-
-def _as_jagged(name: str, strided: Tensor) -> Tensor:
-    sequences = [sequence.movedim(-2, 0) for sequence in strided.unbind() if sequence.dim() > 1]
-    if strided.dim() not in (3, 4) or len({x.shape[1:] for x in sequences}) != 1:
-        raise ValueError(
-            f"{name} must hold tensors [heads, length, features] or [length, features] that differ "
-            "only in their length"
-        )
-    offsets = torch.tensor([0, *map(len, sequences)], device=strided.device).cumsum(0)
-    jagged = torch.nested.nested_tensor_from_jagged(torch.cat(sequences), offsets)
-    return jagged.transpose(1, 2) if strided.dim() == 4 else jagged
 
 
 def _tokens_first(name: str, operand: Any, query: Tensor) -> Any:

@@ -22,8 +22,8 @@ _OTHER_KEYS = (
     *_NESTED_KEYS,
     *(f"Autograd{backend}" for backend in (*_OTHER_BACKENDS, "NestedTensor")),
     "PythonTLSSnapshot",  # before a tensor subclass or a dispatch mode takes the call apart
+    "Tracer",  # or `torch.jit.trace` would record torch's operator
 )
-_NEED_WEIGHTS_POSITION = 15  # among the arguments of `multi_head_attention_forward`
 
 
 @contextlib.contextmanager
@@ -38,25 +38,15 @@ def of_usual_calls(kernel: Callable[..., Tensor]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def of_other_calls(kernel: Callable[..., Tensor]) -> Iterator[None]:
-    """For top-k: every other way to torch's attention leads to `kernel` too, or raises."""
-    multi_head = torch.nn.functional.multi_head_attention_forward
-
-    def without_weights(*arguments: Any, **options: Any) -> Any:
-        given = arguments[_NEED_WEIGHTS_POSITION:]
-        if given[0] if given else options.get("need_weights", True):
-            _refuse("with need_weights=True", "pass need_weights=False")
-        return multi_head(*arguments, **options)
-
-    def fast_path(*arguments: Any) -> NoReturn:
-        _refuse("on its fused fast path", "run it unscripted, with that path off")
-
+def of_other_calls(kernel: Callable[..., Tensor], multi_head: Callable[..., Any]) -> Iterator[None]:
+    """For top-k: every other way to torch's attention leads to one of these two, or raises."""
     replacements: dict[str, Any] = dict.fromkeys(torch_internals.SDPA_HANDLERS, kernel)
-    replacements["torch.nn.functional.multi_head_attention_forward"] = without_weights
+    # With `need_weights`, torch's own does not call SDPA.
+    replacements["torch.nn.functional.multi_head_attention_forward"] = multi_head
     with contextlib.ExitStack() as undo:
         _override(undo, _SDPA, kernel, _OTHER_KEYS)
         for name in torch_internals.FAST_PATH_OPERATORS:
-            _override(undo, name, fast_path, ("CPU", "CUDA", *_NESTED_KEYS))
+            _override(undo, name, _refuse_fast_path, ("CPU", "CUDA", *_NESTED_KEYS))
         for name, replacement in replacements.items():
             undo.enter_context(mock.patch(name, replacement))
         # It would turn attention that is written out by hand into SDPA, and so give it top-k.
@@ -79,8 +69,8 @@ def _override(
         undo.enter_context(torch_internals.overriding(operator, kernel, keys))
 
 
-def _refuse(when: str, advice: str) -> NoReturn:
+def _refuse_fast_path(*arguments: Any) -> NoReturn:
     raise ValueError(
-        f"torch's MultiheadAttention does not call {_SDPA} {when}, so it would ignore the top_k "
-        f"of fasterattn.activate; {advice}, or use fasterattn.convert(model, top_k=...)"
+        f"torch's MultiheadAttention does not call {_SDPA} on its fused fast path, so it would "
+        "ignore the top_k of fasterattn.activate; run it unscripted, with that path off"
     )

@@ -20,9 +20,10 @@ class _Call(NamedTuple):
     is_pinned: bool  # held where `swap_base` cannot change it, as in a closure
 
 
-def mentions(module: Module, name: str) -> bool:
+def mentions(module: Module, name: str, short_of: type[Module] = Module) -> bool:
     """Whether `module.forward`, or a function that it leads to, reads a variable of that name."""
-    return any(name in call.function.__code__.co_names for call in _calls(module))
+    functions = {call.function for call in _calls(module, short_of)} - {short_of.forward}
+    return any(name in function.__code__.co_names for function in functions)
 
 
 def runs_forward_of(module: Module, base: type[Module]) -> bool:
@@ -32,6 +33,14 @@ def runs_forward_of(module: Module, base: type[Module]) -> bool:
 def pins_forward_of(module: Module, base: type[Module]) -> bool:
     """Whether a wrapper would go on calling `base.forward` after `swap_base`."""
     return any(call == (base.forward, True) for call in _calls(module, base))
+
+
+def keeps_forward_of(parent: Module, child: Module, base: type[Module]) -> bool:
+    """Whether an attribute of `parent` is `base.forward`, bound to `child`."""
+    return any(
+        function is base.forward and any(each is child for each in bound)
+        for function, bound in map(_unbound, vars(parent).values())
+    )
 
 
 def written_subclass(cls: type, base: type) -> type | None:

@@ -151,13 +151,12 @@ def in_all_threads(config: Any, name: str, value: object) -> Iterator[None]:
     """Sets one of the compiler's settings, to which an assignment holds in one thread only."""
     entry = config._config[name]
     before, forced_before = getattr(config, name), entry.env_value_force
-    setattr(config, name, value)
     entry.env_value_force = value
     try:
         yield
     finally:
         entry.env_value_force = forced_before
-        setattr(config, name, before)
+        setattr(config, name, before)  # `config.patch` may have written the forced value back
 
 
 def without_pattern_matching() -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,10 @@ from transformers import (
 )
 
 from fasterattn.huggingface import _configs
-from fasterattn.huggingface._architectures import calls_interface, is_attention_layer
+from fasterattn.huggingface._architectures import (
+    calls_interface,
+    is_attention_layer,
+)
 from fasterattn.huggingface._forward import TOP_K_ATTRIBUTE, attention_forward
 from fasterattn.huggingface._masks import make_mask
 

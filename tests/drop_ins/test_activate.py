@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fasterattn
+from fasterattn._adapters import multi_head
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -141,7 +143,7 @@ def test_top_k_takes_effect_at_once(active, inputs):
 
 
 def test_each_exit_restores_the_state_before(inputs, kernel_calls):
-    multi_head = torch.nn.functional.multi_head_attention_forward
+    function = torch.nn.functional.multi_head_attention_forward
     with fasterattn.activate(top_k=2):
         with pytest.raises(KeyError), fasterattn.activate(top_k=5):
             imported_earlier(*inputs)
@@ -155,7 +157,16 @@ def test_each_exit_restores_the_state_before(inputs, kernel_calls):
     imported_earlier(*inputs)
     assert top_ks(kernel_calls) == [5, 2, None, 2]
     assert torch.backends.mha.get_fastpath_enabled() and torch.compiler.config.cache_key_tag == ""
-    assert torch.nn.functional.multi_head_attention_forward is multi_head
+    assert torch.nn.functional.multi_head_attention_forward is function
+
+
+def test_a_context_may_be_entered_again(inputs, kernel_calls):
+    activation = fasterattn.activate(top_k=2)
+    for _ in range(2):
+        with activation:
+            imported_earlier(*inputs)
+        imported_earlier(*inputs)
+    assert top_ks(kernel_calls) == [2, 2]
 
 
 def test_a_bad_top_k_changes_nothing(inputs, kernel_calls):
@@ -207,7 +218,6 @@ def under_a_dispatch_mode(x):
         return imported_earlier(*[x.clone()] * 3)
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize(
     "attend",
     [nested(torch.jagged), nested(torch.strided), under_a_dispatch_mode],
@@ -215,9 +225,10 @@ def under_a_dispatch_mode(x):
 )
 def test_calls_that_would_go_round_the_operator_have_top_k(attend, kernel_calls):
     x = torch.randint(-3, 4, (2, 2, 9, 16)).float()
-    with fasterattn.activate(top_k=2):
+    with fasterattn.activate(top_k=2), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
         output = attend(x)
-    assert top_ks(kernel_calls) == [2]
+    assert set(top_ks(kernel_calls)) == {2}
     torch.testing.assert_close(output, fasterattn.attention(x, x, x, top_k=2))
 
 
@@ -228,22 +239,68 @@ def test_a_causal_bias_comes_here_before_torch_picks_a_kernel(inputs, kernel_cal
     assert top_ks(kernel_calls) == [2] and kernel_calls[0][1].mask is None
 
 
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("options", [{"batch_first": True}, {"kdim": 4, "add_bias_kv": True}])
+def test_torchs_multihead_attention_has_top_k(options, need_weights, kernel_calls):
+    module = torch.nn.MultiheadAttention(8, 2, dropout=0.5, **options).eval()
+    given = torch.randn(5, 5, 8), torch.randn(5, 5, module.kdim), torch.randn(5, 5, 8)
+    given = *given, torch.randn(5, 5), need_weights, torch.randn(5, 5), False
+    with fasterattn.activate(top_k=2):
+        results = module(*given)
+    assert top_ks(kernel_calls) == [2]
+    torch.testing.assert_close(results, fasterattn.convert(module, top_k=2)(*given))
+
+
+def test_torchs_function_keeps_its_arguments(kernel_calls):
+    def attend(x, in_weight, out_weight, key, value):
+        return torch.nn.functional.multi_head_attention_forward(
+            x, x, x, 8, 2, in_weight, None, None, None, True, 0.0, out_weight, None,
+            static_k=key, static_v=value,
+        )  # fmt: skip
+
+    def active(*given):
+        with fasterattn.activate(top_k=8):  # all of the keys
+            return attend(*given)
+
+    shapes = (5, 3, 8), (24, 8), (8, 8), (6, 7, 4), (6, 7, 4)
+    assert_agrees(active, attend, *[torch.randn(shape) / 2 for shape in shapes])
+    assert called(kernel_calls) == ["weights"]
+    theirs = inspect.signature(torch.nn.functional.multi_head_attention_forward).parameters
+    ours = inspect.signature(multi_head.multi_head_attention_forward).parameters
+    assert [*ours] == [*theirs, "top_k"]
+    assert all(ours[name].default == theirs[name].default for name in theirs)
+
+
 @torch.no_grad()
-def test_what_cannot_have_top_k_is_refused(kernel_calls):
+def test_what_cannot_have_top_k_is_refused(inputs):
+    class Attending(torch.nn.Module):
+        def forward(self, *operands):
+            return imported_earlier(*operands)
+
     module, x = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 5, 8)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         scripted = torch.jit.script(module)
     with fasterattn.activate(top_k=2):
-        with pytest.raises(ValueError, match="need_weights=True, so it would ignore the top_k"):
-            module(x, x, x)
         with pytest.raises(RuntimeError, match="fused fast path, so it would ignore the top_k"):
             scripted(x, x, x, need_weights=False)
         with pytest.raises(ValueError, match=r"would lose activate\(top_k=2\)"):
-            torch.export.export(module, (x, x, x, None, False))
-        module(x, x, x, need_weights=False)
-    assert top_ks(kernel_calls) == [2]
+            torch.export.export(Attending(), tuple(inputs))
     torch.testing.assert_close(scripted(x, x, x), module(x, x, x))
+
+
+def test_a_trace_keeps_its_top_k(inputs):
+    with fasterattn.activate(top_k=2), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # tracing is deprecated, and warns of each check of a shape
+        traced = torch.jit.trace(lambda q, k, v: imported_earlier(q, k, v), tuple(inputs))
+    assert torch.equal(traced(*inputs), fasterattn.attention(*inputs, top_k=2))
+
+
+def test_another_thread_may_deactivate():
+    fasterattn.activate(top_k=2)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(fasterattn.deactivate).result()
+    assert torch.compiler.config.cache_key_tag == ""
 
 
 def test_an_earlier_export_has_top_k_while_active(kernel_calls):

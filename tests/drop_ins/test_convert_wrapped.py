@@ -169,6 +169,44 @@ def test_a_replaced_forward_is_refused(base):
             fasterattn.convert(module, top_k=2)
 
 
+class Keeping(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention, self.attend = attention, attention.forward
+
+    def forward(self, x):
+        return self.attend(x, x, x)
+
+
+class Functional(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x):
+        weights = self.attention.in_proj_weight, self.attention.out_proj.weight
+        return torch.nn.functional.multi_head_attention_forward(
+            x, x, x, 8, 2, weights[0], None, None, None, False, 0.0, weights[1], None
+        )
+
+
+@pytest.mark.parametrize("parent", [Keeping, Functional])
+def test_a_parent_that_goes_round_the_module(parent, layer, run):
+    model = parent(layer.self_attn)
+    with pytest.raises(ValueError, match=r"goes round its MultiheadAttention .*activate\(\)"):
+        fasterattn.convert(model, top_k=2)
+    assert type(model.attention) is torch.nn.MultiheadAttention
+    with fasterattn.activate(top_k=2):  # as advised
+        assert run(model) == [2]
+
+
+def test_a_parent_that_keeps_our_forward(layer, run):
+    model = fasterattn.convert(Keeping(fasterattn.convert(layer.self_attn)), top_k=2)
+    with pytest.raises(ValueError, match="remove the wrapper"):
+        fasterattn.revert(model)
+    assert run(model) == [2]
+
+
 def test_a_subclass_converts_once_it_derives_from_ours(run):
     def subclass_of(base):
         class Attending(base):

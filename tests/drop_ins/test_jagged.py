@@ -72,19 +72,21 @@ def test_sequences_with_holes_between_them():
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_the_strided_layout(kernel_calls):
+@pytest.mark.parametrize(
+    "shapes", [[(3, 8), (9, 8)], [(2, 3, 8), (4, 9, 8)], [(2, 2, 3, 8), (2, 2, 9, 8)]], ids=str
+)
+def test_the_strided_layout(shapes, kernel_calls):
     def run(function):
-        def attend(*sequences):
-            x = torch.nested.as_nested_tensor(list(sequences))
-            output = function(x, x, x)
+        def attend(*tensors):
+            output = function(*(torch.nested.as_nested_tensor(tensors[n::3]) for n in range(3)))
             assert output.layout is torch.strided
             return output.unbind()
 
         return attend
 
-    inputs = [torch.randn(2, length, 8, requires_grad=True) for length in (3, 9)]
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes for _ in range(3)]
     assert_agrees(run(ours), run(theirs), *inputs)
-    assert called(kernel_calls) == ["forward", "backward"]
+    assert called(kernel_calls) == ["forward"] * 2 + ["backward"] * 2
 
 
 def test_a_ragged_batch_axis(kernel_calls):
@@ -148,5 +150,6 @@ def test_errors():
         ours(x, torch.ones(2, 4, 3, 8), x)
     with pytest.raises(TypeError, match="all three must be, with one layout"):
         ours(torch.nested.nested_tensor(list(x.unbind())), x, x)
-    with pytest.raises(ValueError, match=r"query must hold .* differ only in their length"):
-        ours(*[torch.nested.nested_tensor([torch.ones(2, 3, 8), torch.ones(4, 3, 8)])] * 3)
+    one, two = (torch.nested.nested_tensor([torch.ones(2, 3, 8)] * n) for n in (1, 2))
+    with pytest.raises(ValueError, match=r"hold \[1, 2, 2\] tensors, expected the same number"):
+        ours(one, two, two)

@@ -131,16 +131,25 @@ def test_placed_by_hand_in_an_encoder_that_nests_its_input(kernel_calls):
 @pytest.mark.parametrize("kind", ["bool", "additive"])
 @pytest.mark.parametrize("made_in_inference", [False, True], ids=["edited", "inference-mode"])
 @pytest.mark.parametrize(
-    "name, rows, need_weights", [("key_padding_mask", BATCH, False), ("attn_mask", QUERIES, True)]
+    "name, rows, others",
+    [
+        ("key_padding_mask", BATCH, {"need_weights": False}),
+        ("attn_mask", QUERIES, {"need_weights": True}),
+        (
+            "attn_mask",
+            QUERIES,
+            {"need_weights": False, "key_padding_mask": torch.zeros(BATCH, KEYS) > 0},
+        ),
+    ],
+    ids=["padding", "with-weights", "with-padding"],
 )
-def test_masks_need_not_outlive_the_call(name, rows, need_weights, made_in_inference, kind):
+@pytest.mark.filterwarnings("ignore:Support for mismatched")
+def test_masks_need_not_outlive_the_call(name, rows, others, made_in_inference, kind):
     def run(module):
         def forward(*arguments):
             with torch.inference_mode(made_in_inference):
                 mask = original.to(arguments[0].dtype if kind == "additive" else bool, copy=True)
-            results = module.to(arguments[0].dtype)(
-                *arguments, need_weights=need_weights, **{name: mask}
-            )
+            results = module.to(arguments[0].dtype)(*arguments, **others, **{name: mask})
             if not made_in_inference:
                 mask.zero_()
             return results
@@ -155,6 +164,15 @@ def test_the_number_of_heads_may_be_changed():
     ours, theirs = pair()
     ours.num_heads = theirs.num_heads = 2
     assert_agrees(ours, theirs, *inputs(ours))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_is_refused_with_advice_that_works():
+    layer = fasterattn.convert(torch.nn.TransformerEncoderLayer(8, 2, 8).eval(), top_k=2)
+    with pytest.raises(TypeError, match=r"or call fasterattn.revert\(model\) first"):
+        torch.jit.script(layer)
+    x = torch.randn(5, 2, 8)
+    torch.testing.assert_close(torch.jit.script(fasterattn.revert(layer))(x), layer(x))
 
 
 class Holder(torch.nn.Module):

@@ -122,9 +122,10 @@ def test_whispers_timestamps_switch_to_eager(kernel_calls):
         (llama, {"use_cache": False}, True),
         (llama, {}, False),
         (llama, {"use_cache": False, "attention_mask": torch.ones(1, 12).long()}, False),
-        (bert, {"use_cache": False}, False),
+        (bert, {}, True),
+        (lambda: tiny_models.build("distilbert", "sdpa"), {}, False),
     ],
-    ids=["no-cache", "cache", "mask", "encoder"],
+    ids=["no-cache", "cache", "mask", "encoder", "not-handed-on"],
 )
 def test_packing_by_position_ids_alone(build, keywords, stay_apart, kernel_calls):
     model, ids = fasterattn.convert(build()), torch.arange(4, 16)[None]
