@@ -49,6 +49,8 @@ def forward(
     if layer.static_v is not None:
         value = layer.static_v.unflatten(0, query.shape[:2])
 
+    if attn_mask is not None:
+        checks.check_tensor("attn_mask", attn_mask)
     # torch hands `attn_mask` itself to SDPA only here. Elsewhere the hint does not stand in for
     # it, and backward does not read it, so that callers may edit it.
     is_handed_on = key_padding_mask is None and not need_weights

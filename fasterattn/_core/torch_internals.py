@@ -111,16 +111,16 @@ def is_ragged(nested: Tensor, axis: int) -> bool:
     return isinstance(nested.shape[axis], torch.SymInt) if known is None else known == axis
 
 
-def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
-    """False if that is unknown."""
-    return hook in getattr(module, "_forward_pre_hooks", {}).values()
-
-
 def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
     """For a hook whose handle is lost, as in a pickled module. It stays if it cannot be found."""
     hooks = getattr(module, "_forward_pre_hooks", {})
     for number in [number for number, each in hooks.items() if each is hook]:
         del hooks[number]
+
+
+def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
+    """False if that is unknown."""
+    return hook in getattr(module, "_forward_pre_hooks", {}).values()
 
 
 def run_while_tracing(function: _Function) -> _Function:

@@ -96,7 +96,8 @@ def run(
     problem = describe(query, key, value, **options)
     name = backends.choose(backend, problem, wanted.beyond_output)
     if problem.top_k is not None and name == "cpu" and (is_output or wanted is OUTPUT_AND_LSE):
-        is_trained = autograd.last_learned(problem) is not None
+        # `torch.jit.trace` demands the same graph when it traces again without gradients.
+        is_trained = autograd.last_learned(problem) is not None and not torch.jit.is_tracing()
         problem = cpu.with_room_for_kept_keys(problem) if is_trained else problem
     route: Route
     if name == "reference":

@@ -184,6 +184,15 @@ class Holder(torch.nn.Module):
         return self.attention(x, x, x, need_weights=False)[0] + x
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_keeps_top_k_at_other_lengths():
+    model = fasterattn.convert(Holder(pair()[1]), top_k=2)
+    traced = torch.jit.trace(model, torch.randn(QUERIES, BATCH, WIDTH))
+    x = torch.randn(QUERIES + 3, BATCH, WIDTH, requires_grad=True)
+    assert torch.equal(traced(x), model(x))
+    torch.testing.assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (traced, model)))
+
+
 @pytest.mark.parametrize("copied", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
 def test_symbolic_tracing_keeps_it_whole(copied, kernel_calls):
     ours, theirs = (Holder(copied(module)) for module in pair())
