@@ -16,6 +16,8 @@ _TORCHS = torch.nn.MultiheadAttention
 _OURS = (nn.MultiheadAttention, layers.MultiHeadAttention)
 _BEFORE = "_fasterattn_before"  # on a module: the first values of the attributes that `convert` set
 _OR_ACTIVATE = "use fasterattn.activate() if it calls scaled_dot_product_attention"
+_IN_WEIGHTS = ("in_proj_weight", "q_proj_weight")
+_ATTENDING = ("scaled_dot_product_attention", "softmax")
 
 
 def convert(model: Model, *, top_k: int | None = None) -> Model:
@@ -135,7 +137,7 @@ def _obstacle(module: Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return f"{module.original_name} is TorchScript (convert the model that it was made from)"
     if isinstance(module, _OURS):
-        if wrappers.mentions(module, "top_k"):
+        if "top_k" in wrappers.names_read(module):
             return None
         return f"{name} has a forward that does not call fasterattn's (call it, or {_OR_ACTIVATE})"
     if _TORCHS.forward.__globals__["__name__"] != _TORCHS.__module__:
@@ -159,11 +161,20 @@ def _bypassed(model: Module) -> dict[Module, str]:
     """The modules whose parent goes to torch's attention itself, and what to do about it."""
     return {
         child: f"{type(parent).__name__} goes round its {type(child).__name__} (call the module "
-        "itself, or use fasterattn.activate())"
+        "itself, or use fasterattn.activate() if the parent calls torch's attention)"
         for parent, child in _parents(model)
-        if wrappers.keeps_forward_of(parent, child, _TORCHS)
-        or wrappers.mentions(parent, "multi_head_attention_forward", short_of=_TORCHS)
+        if wrappers.keeps_forward_of(parent, child, _TORCHS) or _attends_itself(parent)
     }
+
+
+def _attends_itself(parent: Module) -> bool:
+    """Reading a child's weights is not enough: peft's wrapper does, and then calls the child."""
+    names = wrappers.names_read(parent)
+    return (
+        "multi_head_attention_forward" in names
+        or wrappers.pins_forward_of(parent, _TORCHS)
+        or not (names.isdisjoint(_IN_WEIGHTS) or names.isdisjoint(_ATTENDING))
+    )
 
 
 def _parents(model: Module) -> list[tuple[Module, Module]]:

@@ -105,6 +105,15 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             need_weights, attn_mask, average_attn_weights, is_causal,
         )  # fmt: skip
 
+    def merge_masks(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, int | None]:
+        """As torch's. `TransformerEncoderLayer` calls it on the way to its own kernel."""
+        if self.top_k is not None and not has_pre_hook(self, _bar_fast_path):
+            raise ValueError(
+                "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
+                f"would ignore its top_k; call fasterattn.convert(model, top_k={self.top_k}) again"
+            )
+        return super().merge_masks(*arguments, **keywords)
+
     def extra_repr(self) -> str:
         return f"fasterattn, top_k={self.top_k}"
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -118,6 +118,16 @@ def _kernel(
 
 def _multi_head(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     return multi_head.multi_head_attention_forward(*arguments, **options, top_k=_state.top_k)
+
+
+def _refuse_scripting() -> NoReturn:
+    raise TypeError(
+        "torch.jit.script cannot compile attention under activate(top_k=...); use torch.compile "
+        "or torch.jit.trace"
+    )
+
+
+vars(_multi_head)["__prepare_scriptable__"] = _refuse_scripting
 
 
 class _Handle:

@@ -20,10 +20,14 @@ class _Call(NamedTuple):
     is_pinned: bool  # held where `swap_base` cannot change it, as in a closure
 
 
-def mentions(module: Module, name: str, short_of: type[Module] = Module) -> bool:
-    """Whether `module.forward`, or a function that it leads to, reads a variable of that name."""
-    functions = {call.function for call in _calls(module, short_of)} - {short_of.forward}
-    return any(name in function.__code__.co_names for function in functions)
+def names_read(module: Module) -> set[str]:
+    """The globals and attributes named in what `module.forward` leads to, torch's code aside."""
+    return {
+        name
+        for function, _ in _calls(module)
+        if not function.__globals__.get("__name__", "").startswith("torch.")
+        for name in function.__code__.co_names
+    }
 
 
 def runs_forward_of(module: Module, base: type[Module]) -> bool:

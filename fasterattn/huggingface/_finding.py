@@ -54,7 +54,7 @@ def _runs_ours(layer: Module) -> bool:
 def _replaced_attention(model: Module) -> set[str]:
     """The attention layers whose `forward`, or whose place in a block, other code has taken."""
     layers = {module for module in model.modules() if is_attention_layer(type(module))}
-    replaced = [layer for layer in layers if not wrappers.mentions(layer, _INTERFACE)]
+    replaced = [layer for layer in layers if _INTERFACE not in wrappers.names_read(layer)]
 
     blocks = [module for module in model.modules() if _is_from_transformers(module)]
     children = [((type(b), name), child) for b in blocks for name, child in b.named_children()]

@@ -289,6 +289,16 @@ def test_what_cannot_have_top_k_is_refused(inputs):
     torch.testing.assert_close(scripted(x, x, x), module(x, x, x))
 
 
+def test_scripting_under_top_k_is_refused():
+    class Unseen(torch.nn.MultiheadAttention):  # torch reuses what it compiled for a class
+        pass
+
+    with fasterattn.activate(top_k=2), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with pytest.raises(TypeError, match=r"use torch.compile"):
+            torch.jit.script(Unseen(8, 2))
+
+
 def test_a_trace_keeps_its_top_k(inputs):
     with fasterattn.activate(top_k=2), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # tracing is deprecated, and warns of each check of a shape

@@ -178,11 +178,24 @@ class Keeping(torch.nn.Module):
         return self.attend(x, x, x)
 
 
-class Functional(torch.nn.Module):
+class Parent(torch.nn.Module):
     def __init__(self, attention):
         super().__init__()
         self.attention = attention
 
+
+class Unbound(Parent):
+    def forward(self, x):
+        return torch.nn.MultiheadAttention.forward(self.attention, x, x, x)
+
+
+class Projecting(Parent):
+    def forward(self, x):
+        operands = torch.nn.functional.linear(x, self.attention.in_proj_weight).chunk(3, -1)
+        return torch.nn.functional.scaled_dot_product_attention(*operands)
+
+
+class Functional(Parent):
     def forward(self, x):
         weights = self.attention.in_proj_weight, self.attention.out_proj.weight
         return torch.nn.functional.multi_head_attention_forward(
@@ -190,7 +203,7 @@ class Functional(torch.nn.Module):
         )
 
 
-@pytest.mark.parametrize("parent", [Keeping, Functional])
+@pytest.mark.parametrize("parent", [Keeping, Unbound, Projecting, Functional])
 def test_a_parent_that_goes_round_the_module(parent, layer, run):
     model = parent(layer.self_attn)
     with pytest.raises(ValueError, match=r"goes round its MultiheadAttention .*activate\(\)"):
@@ -198,6 +211,23 @@ def test_a_parent_that_goes_round_the_module(parent, layer, run):
     assert type(model.attention) is torch.nn.MultiheadAttention
     with fasterattn.activate(top_k=2):  # as advised
         assert run(model) == [2]
+
+
+def test_a_parent_with_a_softmax_of_its_own_converts(run):
+    class Gated(torch.nn.TransformerEncoderLayer):
+        def forward(self, x):
+            return super().forward(x) * x.softmax(-1)
+
+    assert run(fasterattn.convert(Gated(8, 2, 8), top_k=2)) == [2]
+
+
+def test_a_library_that_clears_all_hooks(layer, run):
+    fasterattn.convert(layer, top_k=2).self_attn._forward_pre_hooks.clear()
+    with pytest.raises(ValueError, match=r"call fasterattn.convert\(model, top_k=2\) again"):
+        run(layer)
+    assert run(fasterattn.convert(layer, top_k=2)) == [2]
+    masks = torch.zeros(6, 6), torch.ones(2, 6), torch.randn(2, 6, 8)
+    assert torch.equal(layer.self_attn.merge_masks(*masks)[0], torch.ones(2, 2, 6, 6))
 
 
 def test_a_parent_that_keeps_our_forward(layer, run):
