@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fasterattn._bench import gpu_cases
+from fasterattn._bench import derivatives, gpu_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
+from fasterattn._bench.mask_mods import MaskModCase
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
 from fasterattn._bench.patterns import (
@@ -142,6 +143,7 @@ LONG_INPUTS: list[Case] = [
     PackedCase("packed batch", (32, 8, 1024, 64), {"sdpa": 2}),
     AttentionCase("Longformer", (1, 4, 8192, 64), {"sdpa": 8, "flex": 2}, options=longformer,
                   peers=("sdpa", "flex")),
+    MaskModCase("window from a mask_mod", (1, 1, 32_768, 64)),  # in under 300 MB
     *(AttentionCase("Longformer forward+backward", (1, 1, n, 64), options=longformer, peers=(),
                     backward=True) for n in (13_107, 131_072)),
     *(AttentionCase(f"{name} forward+backward", (1, 1, 32_768, 64), peers=(), backward=True,
@@ -180,6 +182,7 @@ SUITES: dict[str, list[Case]] = {
     "sweep": [*SWEEP],
     "scaling": [*SCALING],
     "long": LONG_INPUTS,
+    "derivatives": derivatives.CASES,
     "modules": MODULES,
     "models": MODELS,
     "gpu-core": gpu_cases.CORE,
@@ -187,6 +190,7 @@ SUITES: dict[str, list[Case]] = {
     "gpu-masks": gpu_cases.MASKS,
     "gpu-decode": gpu_cases.DECODE,
     "gpu-top-k": gpu_cases.TOP_K,
+    "gpu-indices": gpu_cases.INDICES,
     "gpu-variants": gpu_cases.VARIANTS,
     "gpu-compiled": gpu_cases.COMPILED,
 }

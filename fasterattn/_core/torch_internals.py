@@ -5,6 +5,7 @@ Any release of torch may drop one. Calls then take a slower route to the same re
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -54,6 +55,12 @@ SDPA_HANDLERS = (
 FAST_PATH_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def is_unobserved() -> bool:
     """Whether it is certain that nothing is tracing or transforming the running call."""
     return HAS_DISPATCH_INTERNALS and not (
@@ -66,8 +73,13 @@ def is_unobserved() -> bool:
     )
 
 
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def may_be_in_forward_mode() -> bool:
+    return not HAS_DISPATCH_INTERNALS or forward_ad._current_level >= 0 or _is_transforming()
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[object]:
+    """`torch.enable_grad` for tangents."""
+    return _set_forward_mode_enabled(True) if HAS_DISPATCH_INTERNALS else contextlib.nullcontext()
 
 
 def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
@@ -88,6 +100,11 @@ def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
     return run
 
 
+@run_while_tracing
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises unless `condition` holds, when a graph or a GPU gets there."""
     if _assert_async is not None:
@@ -99,6 +116,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def changes_of(tensor: Tensor) -> int | None:
     """How often it was changed in place; None if that is unknown."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
+def is_filled_after_unpickling(tensor: Tensor) -> bool:
+    """Whether it comes from `torch.save`'s older format, whose data follow the whole pickle."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
 
 
 def known_lengths(nested: Tensor) -> tuple[int | None, int | None]:
@@ -121,12 +143,6 @@ def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
 def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     """False if that is unknown."""
     return hook in getattr(module, "_forward_pre_hooks", {}).values()
-
-
-def run_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @contextlib.contextmanager

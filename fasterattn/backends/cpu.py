@@ -18,6 +18,8 @@ from fasterattn._core.problem import (
     with_adjacent_features,
 )
 
+SAVES_RESIDUAL = False
+
 # A bias that the batch shares gets one copy of its gradient for each thread, up to this size in
 # all. Past it, the bias is large enough for the threads to share out its tiles instead.
 _MOST_BIAS_COPY_ELEMENTS = 2**20
@@ -39,10 +41,11 @@ def forward(problem: Problem, for_backward: bool) -> tuple[Tensor, Saved | None]
     output = empty_output(problem, wider)
     if problem.query_starts is not None:
         check_sequences(problem)
-        unused = slice(int(problem.query_starts[-1]), None)
-        output[:, :, unused] = 0
-        if statistics is not None:
-            _start_unused_rows(problem, statistics, unused)
+        unused = slice(int(problem.query_starts[-1]), output.shape[2])
+        if unused.start < unused.stop:
+            output[:, :, unused] = 0
+            if statistics is not None:
+                _start_unused_rows(problem, statistics, unused)
     extension.forward(_with_adjacent_features(problem), output, statistics, torch.get_num_threads())
     if statistics is None:
         return output, None
