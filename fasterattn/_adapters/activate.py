@@ -11,6 +11,7 @@ from torch.nn import attention as torch_attention
 
 from fasterattn._adapters import multi_head, overrides, sdpa
 from fasterattn._core import checks
+from fasterattn._core.fx import leaf
 
 _NAME = "fasterattn"
 
@@ -116,6 +117,7 @@ def _kernel(
     )
 
 
+@leaf
 def _multi_head(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
     return multi_head.multi_head_attention_forward(*arguments, **options, top_k=_state.top_k)
 

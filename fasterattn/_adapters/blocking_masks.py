@@ -27,7 +27,7 @@ def mask_and_bias(
     pairs = padding = None
     if attn_mask is not None:
         _check("attn_mask", attn_mask, query, (queries, keys), (batch * heads, queries, keys))
-        pairs = attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (batch, heads))
+        pairs = attn_mask if attn_mask.dim() == 2 else attn_mask.view(batch, heads, queries, keys)
         pairs = _widened(pairs, total_keys)
     if key_padding_mask is not None:
         unbatched = [(keys,)] if batch == 1 else []

@@ -39,8 +39,7 @@ def jagged_attention(
 
     if not query.is_cpu:  # these go stale if the offsets are edited, and a CPU has no use for them
         options.update(max_seqlen_q=known_lengths(queries)[1], max_seqlen_k=known_lengths(keys)[1])
-    # Copies, as backward reads them, and torch lets callers edit them or make them in inference.
-    starts = queries.offsets().clone(), keys.offsets().clone()
+    starts = queries.offsets(), keys.offsets()
     output = varlen_attention(
         packed[0], packed[1], packed[2], *starts, causal=is_causal, **options
     ).contiguous()

@@ -150,7 +150,8 @@ def _project(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> tuple[T
 
 def _split_heads(layer: Layer, projected: Tensor) -> Tensor:
     """A `[B, H, length, head_dim]` view."""
-    heads = projected.unflatten(-1, (layer.heads, -1))
+    *tokens, width = projected.shape  # the TorchScript exporter fixes these in `unflatten`
+    heads = projected.view(*tokens, layer.heads, width // layer.heads)
     if heads.dim() == 3:
         return heads[None].transpose(1, 2)
     return heads.transpose(1, 2) if layer.batch_first else heads.permute(1, 2, 0, 3)

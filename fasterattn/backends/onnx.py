@@ -24,7 +24,7 @@ def attention(problem: Problem) -> tuple[Tensor, Tensor]:
         if problem.seed is not None:
             weights = torch.dropout(weights, problem.dropout_p, True)
         output = weights @ reference.per_query_head(problem.value, problem)
-    return output.to(problem.query.dtype), lse
+    return reference.in_query_layout(output, problem), lse
 
 
 def weights(problem: Problem) -> Tensor:

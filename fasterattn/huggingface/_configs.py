@@ -47,7 +47,7 @@ def remember(model: PreTrainedModel, ours: str) -> None:
 
 def remember_defaults(model: PreTrainedModel) -> None:
     """For a model that was switched with no memory: what transformers would choose for it."""
-    names = {}
+    names: dict[int, tuple[PreTrainedConfig, str | None]] = {}
     for each in _models(model):  # the innermost model that holds a config has the last word
         name = each.get_correct_attn_implementation(None)
         names |= {id(c): (c, name) for module in each.modules() for c in _configs(module)}

@@ -7,8 +7,8 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from fasterattn._adapters import wrappers
-from fasterattn.huggingface._architectures import has_own_attention, is_attention_layer
-from fasterattn.huggingface._switching import NAME
+from fasterattn.huggingface._architectures import has_own_attention
+from fasterattn.huggingface._switching import NAME, is_layer
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
@@ -26,7 +26,7 @@ def find(root: Module) -> Found:
     found, covered = Found(), set[Module]()
     for module in root.modules():
         is_model = isinstance(module, PreTrainedModel)
-        if module in covered or not (is_model or is_attention_layer(type(module))):
+        if module in covered or not (is_model or is_layer(module)):
             continue
         covered.update(module.modules())
         # Code that is not transformers' would misread the masks, so none of its model is switched.
@@ -53,7 +53,7 @@ def _runs_ours(layer: Module) -> bool:
 
 def _replaced_attention(model: Module) -> set[str]:
     """The attention layers whose `forward`, or whose place in a block, other code has taken."""
-    layers = {module for module in model.modules() if is_attention_layer(type(module))}
+    layers = {module for module in model.modules() if is_layer(module)}
     replaced = [layer for layer in layers if _INTERFACE not in wrappers.names_read(layer)]
 
     blocks = [module for module in model.modules() if _is_from_transformers(module)]
@@ -95,7 +95,7 @@ def _own_attention(model: PreTrainedModel) -> set[str]:
 
 
 def _holds_attention_layer(model: Module) -> bool:
-    return any(is_attention_layer(type(module)) for module in model.modules())
+    return any(is_layer(module) for module in model.modules())
 
 
 def _mentions_attention(model: PreTrainedModel) -> bool:

@@ -60,6 +60,11 @@ def select(part: Module, top_k: int | None) -> None:
         vars(module)[TOP_K_ATTRIBUTE] = selection
 
 
+def is_layer(module: object) -> bool:
+    cls: type = type(module)
+    return is_attention_layer(cls)
+
+
 def find_switched(root: Module) -> list[PreTrainedModel]:
     """The outermost models in `root`. Raises if it holds only a part of a switched one."""
     models, covered = [], set[Module]()
@@ -71,7 +76,7 @@ def find_switched(root: Module) -> list[PreTrainedModel]:
             models.append(module)
             is_part = _configs.is_part(module, root)
         else:
-            is_part = TOP_K_ATTRIBUTE in vars(module) and is_attention_layer(type(module))
+            is_part = TOP_K_ATTRIBUTE in vars(module) and is_layer(module)
         if is_part:
             raise ValueError(
                 f"{type(module).__name__} is part of a converted Hugging Face model, whose parts "

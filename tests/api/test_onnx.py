@@ -117,3 +117,17 @@ def test_the_torchscript_exporter():
     for others in (tokens(14), tokens(2)):
         found = session.run(None, {name: x.numpy() for name, x in zip(names, others, strict=True)})
         assert_close(tuple(map(torch.from_numpy, found)), model(*others))
+
+
+def test_the_output_is_laid_out_like_the_query():
+    """torch's MultiheadAttention views it, as users do."""
+    module = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval().requires_grad_(False)
+
+    def function(x):
+        heads = x.view(2, 5, 2, 4).transpose(1, 2)
+        merged = attention(heads, heads, heads).transpose(1, 2).view(2, 5, 8)
+        return [merged, module(x, x, x, need_weights=False)[0]]
+
+    x = torch.randn(2, 5, 8)
+    with fasterattn.activate():
+        assert_close(exported(function, (x,))(x), function(x))

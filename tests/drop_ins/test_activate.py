@@ -299,6 +299,18 @@ def test_scripting_under_top_k_is_refused():
             torch.jit.script(Unseen(8, 2))
 
 
+def test_symbolic_tracing_of_torchs_function(kernel_calls):
+    def attend(x, in_weight, out_weight):
+        return torch.nn.functional.multi_head_attention_forward(
+            x, x, x, 8, 2, in_weight, None, None, None, False, 0.0, out_weight, None
+        )
+
+    given = torch.randn(5, 3, 8), torch.randn(24, 8), torch.randn(8, 8)
+    with fasterattn.activate(top_k=2):
+        torch.testing.assert_close(torch.fx.symbolic_trace(attend)(*given), attend(*given))
+    assert top_ks(kernel_calls) == [2, 2]
+
+
 def test_a_trace_keeps_its_top_k(inputs):
     with fasterattn.activate(top_k=2), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # tracing is deprecated, and warns of each check of a shape
