@@ -27,7 +27,7 @@ def mask_and_bias(
     pairs = padding = None
     if attn_mask is not None:
         _check("attn_mask", attn_mask, query, (queries, keys), (batch * heads, queries, keys))
-        pairs = attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, (batch, heads))
+        pairs = attn_mask if attn_mask.dim() == 2 else attn_mask.view(batch, heads, queries, keys)
         pairs = _widened(pairs, total_keys)
     if key_padding_mask is not None:
         unbatched = [(keys,)] if batch == 1 else []
@@ -49,6 +49,11 @@ def mask_and_bias(
         elif given is not None:
             bias = given
     return mask, bias
+
+
+def compact_copy(bias: Tensor) -> Tensor:
+    """A learned one is copied whole, as each of its elements is owed a gradient of its own."""
+    return (bias if bias.requires_grad else unexpanded(bias)).clone()
 
 
 def _check(name: str, mask: Tensor, query: Tensor, *shapes: tuple[int, ...]) -> None:
