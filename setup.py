@@ -23,7 +23,8 @@ class BuildWithNinja(build_ext):
             main=Path(extension.sources[0]),
             output=Path(self.get_ext_fullpath(extension.name)),
             folder=Path(self.build_temp),
-            main_flags=[f"-isystem{folder}" for folder in includes],
+            # Without NDEBUG, pybind11 checks for the GIL at each count of a reference.
+            main_flags=["-DNDEBUG", *(f"-isystem{folder}" for folder in includes)],
             link_flags=[
                 "-shared",
                 *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")),

@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 
 import fasterattn
+from fasterattn._bench.peers import OWN_DENSE
 from fasterattn._bench.report import Result, by_case, describe_shape, describe_time
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("README.md", "docs/performance.md", "docs/appendix/benchmarks.md")
+PAGES = ("README.md", "docs/performance.md", "docs/choosing-k.md", "docs/appendix/benchmarks.md")
 HEADLINES = (
     "dense-forward-4x12x512x64",
     "causal-forward-4x12x512x64",
@@ -17,6 +18,7 @@ HEADLINES = (
     "dense-forward-backward-4x12x512x64",
     "dropout-forward-backward-4x12x512x64",
     "top-10-forward-1x8x2048x64",
+    "top-32-forward-1x4x4096x64",
 )
 
 
@@ -54,7 +56,7 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
 
 def headlines(results: list[Result]) -> str:
     chosen = [result for case in HEADLINES for result in results if result["case"] == case]
-    return table(chosen, ["sdpa", "textbook"])
+    return table(chosen, ["sdpa", "textbook", OWN_DENSE])
 
 
 def losses(results: list[Result]) -> str:
@@ -72,7 +74,7 @@ def with_figures(page: str, results: list[Result]) -> str:
             return found[1] + losses(results)
         return found[1] + table([result for result in results if result["suite"] == found[2]])
 
-    return re.sub(r"(<!-- results: (\w+) -->\n)(?:\|.*\n)*", block, page)
+    return re.sub(r"(<!-- results: ([\w-]+) -->\n)(?:\|.*\n)*", block, page)
 
 
 if __name__ == "__main__":

@@ -123,9 +123,11 @@ class DenseWorker {
                   const TileBits& bits) {
     Real rescale[kTile];
     // Short sequences, and the ends of others, would otherwise exponentiate mostly hidden keys.
-    constexpr int kFewKeys = kTile / 4;
-    if (!bits.full && bits.any_of(0, bits.count) >> kFewKeys == 0) {
-      softmax.update<kFewKeys>(weights_, bits.count, rescale);
+    const std::uint64_t seen = bits.full ? kAllKeys : bits.any_of(0, bits.count);
+    if (seen >> kTile / 4 == 0) {
+      softmax.update<kTile / 4>(weights_, bits.count, rescale);
+    } else if (seen >> kTile / 2 == 0) {
+      softmax.update<kTile / 2>(weights_, bits.count, rescale);
     } else {
       softmax.update<kTile>(weights_, bits.count, rescale);
     }

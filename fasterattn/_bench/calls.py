@@ -36,7 +36,8 @@ class CallCase(Case):
 
     def _passes(self, operands: list[Tensor], options: Options) -> Callable[[Call], Callable]:
         """A function that turns an attention call on `operands` into the work to time."""
-        leaves = [x for x in (*operands, options.get("bias")) if x is not None]
+        learns_bias = "bias" in options and "fixed_bias" not in options
+        leaves = [*operands, options["bias"]] if learns_bias else operands
         for leaf in leaves:
             leaf.requires_grad_(self.with_gradients)
         if not self.backward:

@@ -29,6 +29,7 @@ def environment() -> dict[str, str | int | None]:
         "backends": "cpu, triton, reference" if gpu and triton else "cpu, reference",
         "instruction set": extension.instruction_set(),
         "instruction sets": ", ".join(extension.instruction_sets()),
+        "top-k screen": "8-bit" if extension.has_screen() else None,
         "torch instruction set": torch.backends.cpu.get_cpu_capability(),
         "compiler": extension.COMPILER,
         "openmp": "yes" if extension.OPENMP else "no: the kernels use their own thread pool",

@@ -1,6 +1,7 @@
 """The options of the cases. Each takes B, H, L and S, and gives keywords of `attention`.
 
-"rule", if it is there, restates the mask for FlexAttention. Tensors go to the default device.
+"rule", if it is there, restates the mask for FlexAttention, and "fixed_bias" says that the bias
+gets no gradient. Tensors go to the default device.
 """
 
 from collections.abc import Callable
@@ -65,6 +66,19 @@ def longformer(_: int, __: int, queries: int, ___: int) -> Options:
 
 def random_mask(batch: int, _: int, queries: int, keys: int) -> Options:
     return {"mask": torch.rand(batch, 1, queries, keys) < 0.5}
+
+
+def additive(pattern: Pattern, fill: float) -> Pattern:
+    """What `pattern` hides, written as a bias of `fill` that nothing learns."""
+
+    def as_bias(batch: int, heads: int, queries: int, keys: int) -> Options:
+        options = pattern(batch, heads, queries, keys)
+        mask = (options if "mask" in options else _as_tensor(options["rule"], queries, keys))[
+            "mask"
+        ]
+        return {"bias": ~mask * fill, "fixed_bias": True}
+
+    return as_bias
 
 
 def t5_bias(_: int, heads: int, queries: int, keys: int) -> Options:

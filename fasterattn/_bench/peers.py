@@ -23,6 +23,7 @@ Call = Callable[[], Tensor]
 Options = dict[str, Any]
 
 OWN_DENSE = "fasterattn-dense"
+OWN_INFINITE = "fasterattn-inf"
 SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
     "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -37,7 +38,7 @@ def forced_backend(name: str) -> contextlib.AbstractContextManager[object]:
 
 def keywords(options: Options) -> Options:
     """Those that `attention` takes."""
-    return {name: option for name, option in options.items() if name != "rule"}
+    return {name: option for name, option in options.items() if name not in ("rule", "fixed_bias")}
 
 
 def visible(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
@@ -103,6 +104,12 @@ def own_dense(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Ca
     return own(query, key, value, options | {"top_k": None, "indices": None, "index_block_size": 1})
 
 
+def own_infinite(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """fasterattn with the same additive mask written with -inf."""
+    bias = options["bias"]
+    return own(query, key, value, options | {"bias": torch.where(bias < 0, -math.inf, 0.0)})
+
+
 def _compile(function: Callable[..., Any]) -> Callable[..., Tensor]:
     torch.compiler.reset()  # or earlier cases would count towards the limit on recompiling
     return torch.compile(function, dynamic=False)
@@ -160,6 +167,7 @@ PEERS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Call | None]] = {
     "textbook": textbook,
     "textbook-compiled": compiled_textbook,
     OWN_DENSE: own_dense,
+    OWN_INFINITE: own_infinite,
     "flex": flex,
     "onnxruntime": onnxruntime,
 }

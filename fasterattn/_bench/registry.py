@@ -2,20 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fasterattn._bench import derivatives, gpu_cases
+from fasterattn._bench import derivatives, gpu_cases, top_k_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
 from fasterattn._bench.patterns import (
+    additive,
     bias,
     causal,
     fixed,
+    key_padding,
     longformer,
     padding,
     random_mask,
@@ -24,14 +27,12 @@ from fasterattn._bench.patterns import (
     window,
     window_tensor,
 )
+from fasterattn._bench.peers import OWN_DENSE, OWN_INFINITE
 
 BERT, LONG, LONGER, T5 = (4, 12, 512, 64), (1, 8, 2048, 64), (1, 4, 4096, 64), (4, 8, 512, 64)
 UNFUSED = ("sdpa", "textbook")
+BESIDE_DENSE = (OWN_DENSE, *UNFUSED)
 EVERY_PEER = ("sdpa", "textbook", "flex", "onnxruntime")
-
-
-def _all_tied(query: Tensor, *_: Tensor) -> None:
-    query.zero_()
 
 
 def _often_tied(query: Tensor, key: Tensor, _: Tensor) -> None:
@@ -46,7 +47,7 @@ def _sorted(query: Tensor, key: Tensor, _: Tensor) -> None:
 
 _dense = partial(AttentionCase, "dense forward")
 _causal_case = partial(AttentionCase, "causal forward", options=causal)
-_top = partial(AttentionCase, "top 10% forward", options=top_tenth, peers=UNFUSED)
+_top = partial(AttentionCase, "top 10% forward", options=top_tenth, peers=BESIDE_DENSE)
 _training = partial(AttentionCase, backward=True, peers=UNFUSED)
 
 # fmt: off
@@ -77,8 +78,10 @@ CORE: list[AttentionCase] = [
     AttentionCase("tiny call", (1, 8, 1, 64), {"sdpa": 1.0}, keys=32, peers=UNFUSED),
     _top(BERT, {"textbook": 8}),
     _top(LONG, {"sdpa": 1.4, "textbook": 15}),
-    AttentionCase("top 32 forward", LONGER, {"sdpa": 1.7}, options=fixed(top_k=32), peers=UNFUSED),
-    _training("top 10% forward+backward", LONG, {"sdpa": 1.3, "textbook": 10}, options=top_tenth),
+    AttentionCase("top 32 forward", LONGER, {"sdpa": 1.7}, options=fixed(top_k=32),
+                  peers=BESIDE_DENSE),
+    _training("top 10% forward+backward", LONG, {"sdpa": 1.3, "textbook": 10}, options=top_tenth,
+              peers=BESIDE_DENSE),
 ]
 
 QUICK: list[AttentionCase] = [
@@ -90,19 +93,21 @@ QUICK: list[AttentionCase] = [
 
 # For a run with both sides held to AVX2. ONNX Runtime has no switch for that.
 AVX2: list[AttentionCase] = [
-    replace(case, family=f"AVX2 {case.family}", floors={"sdpa": 1.1}, peers=("sdpa",))
+    replace(case, family=f"AVX2 {case.family}", floors={"sdpa": 1.1},
+            peers=tuple(name for name in case.peers if name in (OWN_DENSE, "sdpa")))
     for case in CORE
 ]
 
 # For a run in which torch's MKL takes an AMD processor for Intel's, and so uses its fastest code.
 MKL: list[AttentionCase] = [
     replace(case, family=f"MKL {case.family}",
-            peers=tuple(name for name in case.peers if name.startswith("sdpa")))
+            peers=tuple(name for name in case.peers if name.startswith((OWN_DENSE, "sdpa"))))
     for case in CORE
 ]
 
 _NO_CLIFF, _NO_TOP_K_CLIFF = {"sdpa": 0.9}, {"textbook": 1.0}
-_top_k_sweep = partial(AttentionCase, shape=(1, 4, 1024, 64), floors=_NO_TOP_K_CLIFF, peers=UNFUSED)
+_top_k_sweep = partial(AttentionCase, shape=(1, 4, 1024, 64), floors=_NO_TOP_K_CLIFF,
+                       peers=BESIDE_DENSE)
 SWEEP: list[AttentionCase] = [
     *(AttentionCase("length", (1, 8, n, 64), _NO_CLIFF)
       for n in (1, 2, 3, 7, 17, 33, 65, 127, 257, 1001, 3001)),
@@ -123,7 +128,7 @@ SWEEP: list[AttentionCase] = [
       for shape in ((1, 8, 17, 64), (64, 8, 16, 64), (1, 8, 127, 64), (1, 1, 4096, 64),
                     (1, 3, 1024, 256))),
     *(_top_k_sweep(f"top {k}", options=fixed(top_k=k)) for k in (1, 8, 64, 512, 1023, 1024)),
-    _top_k_sweep("top 10%, all tied", options=top_tenth, fill=_all_tied, exact_scores=True),
+    _top_k_sweep("top 10%, all tied", options=top_tenth, fill=top_k_cases.all_tied, exact_scores=True),
     _top_k_sweep("top 10%, many ties", options=top_tenth, fill=_often_tied, exact_scores=True),
     _top_k_sweep("top 10%, sorted", options=top_tenth, fill=_sorted),
     _top_k_sweep("top 10%, transposed", shape=(1, 16, 2048, 64), options=top_tenth,
@@ -134,8 +139,8 @@ SWEEP: list[AttentionCase] = [
 ]
 
 SCALING: list[AttentionCase] = [
-    make((1, 2, length, 64), peers=UNFUSED)
-    for make in (_dense, _top)
+    make((1, 2, length, 64))
+    for make in (partial(_dense, peers=UNFUSED), _top)
     for length in (256, 512, 1024, 2048, 4096, 8192)
 ]
 
@@ -146,9 +151,31 @@ LONG_INPUTS: list[Case] = [
     MaskModCase("window from a mask_mod", (1, 1, 32_768, 64)),  # in under 300 MB
     *(AttentionCase("Longformer forward+backward", (1, 1, n, 64), options=longformer, peers=(),
                     backward=True) for n in (13_107, 131_072)),
-    *(AttentionCase(f"{name} forward+backward", (1, 1, 32_768, 64), peers=(), backward=True,
-                    options=options)
-      for name, options in (("dropout", fixed(dropout_p=0.1)), ("top 10%", top_tenth))),
+    _training("dropout forward+backward", (1, 1, 32_768, 64), peers=(),
+              options=fixed(dropout_p=0.1)),
+    _training("top 10% forward+backward", (1, 1, 32_768, 64), peers=(OWN_DENSE,),
+              options=top_tenth),  # in under 200 MB
+]
+
+_FILLS = {"finfo.min": torch.finfo(torch.float32).min, "-1e9": -1e9}
+_additive_mask = partial(AttentionCase, floors={OWN_INFINITE: 0.85}, peers=(OWN_INFINITE, "sdpa"))
+_TINY_CALLS: dict[str, dict[str, Any]] = {
+    " with a mask": {"options": key_padding},
+    " with a bias": {"options": bias},
+    " forward+backward": {"backward": True},
+}
+_tiny = partial(AttentionCase, floors={"sdpa": 1.0})
+AS_MODELS_CALL: list[Case] = [
+    *(_additive_mask(f"{name} mask of {fill}{passes}", shape,
+                     options=additive(pattern, _FILLS[fill]), backward=bool(passes))
+      for name, shape, pattern, fill in (
+          ("causal", LONG, causal, "finfo.min"), ("causal", BERT, causal, "-1e9"),
+          ("padding", BERT, padding, "finfo.min"),
+          ("key padding", (32, 12, 128, 64), key_padding, "-1e9"))
+      for passes in ("", " forward+backward")),
+    *(_tiny(f"tiny call{name}", (1, 8, queries, 64), keys=keys, **settings)
+      for queries, keys in ((1, 32), (16, None))
+      for name, settings in _TINY_CALLS.items()),
 ]
 
 MODULES: list[Case] = [
@@ -170,7 +197,8 @@ MODELS: list[Case] = [
     ModelCase("distilgpt2", (1, 12, 1024, 64), {"sdpa": 1.0}, model="distilbert/distilgpt2",
               kind="AutoModelForCausalLM"),
     AttentionCase("top 10% on distilgpt2 activations", (1, 12, 1024, 64), {"textbook": 1.0},
-                  options=top_tenth, peers=UNFUSED, fill=fill_from_distilgpt2),
+                  options=top_tenth, peers=BESIDE_DENSE, fill=fill_from_distilgpt2),
+    *top_k_cases.ON_ACTIVATIONS,
 ]
 # fmt: on
 
@@ -181,6 +209,8 @@ SUITES: dict[str, list[Case]] = {
     "mkl": [*MKL],
     "sweep": [*SWEEP],
     "scaling": [*SCALING],
+    "top-k": top_k_cases.CASES,
+    "calls": AS_MODELS_CALL,
     "long": LONG_INPUTS,
     "derivatives": derivatives.CASES,
     "modules": MODULES,

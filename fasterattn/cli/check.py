@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _GPU = "triton"
 # Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
-# with no other option it is the C++ fast path.
+# with no lse a call may take the C++ fast route.
 _CALLS: dict[str, dict[str, Any]] = {
     "inference": {"gradients": False, "return_lse": False},
     "training": {"gradients": True, "return_lse": False},
@@ -100,7 +100,10 @@ def _problems(dtype: torch.dtype, device: str) -> Iterator[tuple[str, dict[str, 
         "window and ALiBi": square | {"window": (70, 5), "alibi_slopes": draw(4).abs() / 8},
         "sparse mask": square | {"mask": SparseMask.longformer(150, 9, [0]).to(device)},
         "packed": square | {"cu_seqlens": (starts, starts), "causal": True},
+        "indices": square | {"indices": draw(2, 150, 50).argsort()[..., :9], "index_block_size": 3},
+        "mask of -1e4": square | {"bias": draw(150, 1).fill_(-1e4).expand(-1, 150).triu(1)},
         "decode": decode,
+        "long": decode | {"query": draw(1, 4, 20, 64)},  # as the top-k screen needs
         "equal head sizes": square | {"value": draw(1, 2, 150, 40)},  # as the fast path needs
     }
     for name, given in variants.items():

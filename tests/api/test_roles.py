@@ -40,9 +40,8 @@ def test_every_differentiable_field_gets_a_gradient():
 def test_no_keyword_is_ignored(name):
     """On arguments that would otherwise take the fast route."""
     inputs = operands(5)
-    assert cpu.forward_if_simple(
-        *inputs, {"query_offset": None, "dropout_p": 0.0, "scale": None}
-    ).any()
+    defaults = {name: fasterattn.attention.__kwdefaults__[name] for name in cpu.SIMPLE_OPTIONS}
+    assert cpu.forward_if_simple(*inputs, defaults).any()
     with pytest.raises((TypeError, ValueError), match=name):
         fasterattn.attention(*inputs, **{name: "nonsense"})
 

@@ -70,10 +70,12 @@ def test_check_catches_a_fault_in_the_fast_path(monkeypatch):
 
     def slightly_wrong(*arguments):
         output = fast(*arguments)
-        return None if output is None else output * 1.0001
+        return output * 1.0001 if isinstance(output, torch.Tensor) else output
 
     monkeypatch.setattr(extension, "forward_if_simple", slightly_wrong)
-    assert mismatches_of_check("float32") == {"equal head sizes, inference", "decode, inference"}
+    assert mismatches_of_check("float32") == {
+        f"{name}, inference" for name in ("equal head sizes", "decode", "long")
+    }
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

@@ -90,7 +90,7 @@ def every_pass():
     for top_k in (None, 30):
         output = attention(*inputs, top_k=top_k, dropout_p=0.1, **options)
         results += [output, *torch.autograd.grad(output.square().sum(), [*inputs, bias])]
-    return results
+    return results + [*torch.autograd.grad(attention(*inputs).square().sum(), inputs)]
 
 
 @pytest.mark.skipif(not _C.OPENMP, reason="there is no OpenMP build to compare with")
@@ -101,7 +101,7 @@ def test_the_bits_are_those_of_the_openmp_build(pool_library, request):
     assert not pool.OPENMP
     pool.set_instruction_set(_C.instruction_set())
     pool.poison_scratch(True)
-    names = "forward", "forward_if_simple", "weights", "backward"
+    names = "forward", "forward_if_simple", "weights", "backward", "backward_if_simple"
     entries = {name: mock.Mock(wraps=getattr(pool, name)) for name in names}
 
     previous = torch.get_num_threads()
