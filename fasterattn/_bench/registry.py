@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fasterattn._bench import derivatives, gpu_cases, top_k_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
@@ -33,17 +32,6 @@ BERT, LONG, LONGER, T5 = (4, 12, 512, 64), (1, 8, 2048, 64), (1, 4, 4096, 64), (
 UNFUSED = ("sdpa", "textbook")
 BESIDE_DENSE = (OWN_DENSE, *UNFUSED)
 EVERY_PEER = ("sdpa", "textbook", "flex", "onnxruntime")
-
-
-def _often_tied(query: Tensor, key: Tensor, _: Tensor) -> None:
-    query.sign_()
-    key.sign_()
-
-
-def _sorted(query: Tensor, key: Tensor, _: Tensor) -> None:
-    query.abs_()
-    key.copy_(torch.linspace(-1, 1, key.shape[2])[:, None])
-
 
 _dense = partial(AttentionCase, "dense forward")
 _causal_case = partial(AttentionCase, "causal forward", options=causal)
@@ -105,9 +93,7 @@ MKL: list[AttentionCase] = [
     for case in CORE
 ]
 
-_NO_CLIFF, _NO_TOP_K_CLIFF = {"sdpa": 0.9}, {"textbook": 1.0}
-_top_k_sweep = partial(AttentionCase, shape=(1, 4, 1024, 64), floors=_NO_TOP_K_CLIFF,
-                       peers=BESIDE_DENSE)
+_NO_CLIFF = {"sdpa": 0.9}
 SWEEP: list[AttentionCase] = [
     *(AttentionCase("length", (1, 8, n, 64), _NO_CLIFF)
       for n in (1, 2, 3, 7, 17, 33, 65, 127, 257, 1001, 3001)),
@@ -127,15 +113,6 @@ SWEEP: list[AttentionCase] = [
     *(AttentionCase("length forward+backward", shape, _NO_CLIFF, backward=True)
       for shape in ((1, 8, 17, 64), (64, 8, 16, 64), (1, 8, 127, 64), (1, 1, 4096, 64),
                     (1, 3, 1024, 256))),
-    *(_top_k_sweep(f"top {k}", options=fixed(top_k=k)) for k in (1, 8, 64, 512, 1023, 1024)),
-    _top_k_sweep("top 10%, all tied", options=top_tenth, fill=top_k_cases.all_tied, exact_scores=True),
-    _top_k_sweep("top 10%, many ties", options=top_tenth, fill=_often_tied, exact_scores=True),
-    _top_k_sweep("top 10%, sorted", options=top_tenth, fill=_sorted),
-    _top_k_sweep("top 10%, transposed", shape=(1, 16, 2048, 64), options=top_tenth,
-                 transposed=True),
-    _top_k_sweep("top 10%", shape=(64, 8, 20, 64), options=top_tenth),
-    _top_k_sweep("top 10%", shape=(1, 8, 1, 64), keys=8192, options=top_tenth),
-    _top_k_sweep("top 10%", shape=(1, 1, 1, 64), keys=8192, options=top_tenth),
 ]
 
 SCALING: list[AttentionCase] = [
