@@ -7,7 +7,7 @@ namespace fasterattn {
 namespace {
 
 // Scattered rows defeat the processor's own prefetching.
-constexpr Index kRowsAhead = 8;
+constexpr Index kRowsAhead = 16;
 
 // Repeats the first key up to a whole vector.
 inline void pad_keys(std::uint32_t* keys, Index count) {

@@ -9,7 +9,7 @@ from fasterattn.backends import cpu
 
 DEFAULTS = {name: fasterattn.attention.__kwdefaults__[name] for name in cpu.SIMPLE_OPTIONS}
 TAKEN = {
-    "plain": lambda: {},
+    "plain": dict,
     "mask": lambda: {"mask": torch.rand(2, 1, 1, 9) < 0.7},
     "mask-of-rank-2": lambda: {"mask": torch.rand(9, 5).T < 0.7},
     "bias-of-rank-3": lambda: {"bias": torch.randn(4, 5, 9)},

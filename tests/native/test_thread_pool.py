@@ -90,7 +90,7 @@ def every_pass():
     for top_k in (None, 30):
         output = attention(*inputs, top_k=top_k, dropout_p=0.1, **options)
         results += [output, *torch.autograd.grad(output.square().sum(), [*inputs, bias])]
-    return results + [*torch.autograd.grad(attention(*inputs).square().sum(), inputs)]
+    return [*results, *torch.autograd.grad(attention(*inputs).square().sum(), inputs)]
 
 
 @pytest.mark.skipif(not _C.OPENMP, reason="there is no OpenMP build to compare with")

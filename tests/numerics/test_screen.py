@@ -1,6 +1,7 @@
 """The 8-bit screen decides only which keys are scored, so it must never change a bit."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -132,7 +133,7 @@ def test_bits_do_not_depend_on_the_batch_or_the_threads(request):
     query, key, value = operands(200, KEYS, batch=3, size=32)
     key[1] *= 0  # defeats the screen, which then rests for some strips
     expected = fasterattn.attention(query, key, value, top_k=TOP_K)
-    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     for threads in (1, 3):
         torch.set_num_threads(threads)
         assert torch.equal(fasterattn.attention(query, key, value, top_k=TOP_K), expected)
