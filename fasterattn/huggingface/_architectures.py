@@ -6,26 +6,29 @@ although much model code reads that mask itself.
 
 import functools
 import inspect
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-# Code that makes up for a skipped mask only under the name "sdpa" would not do so for ours.
-_TESTS_FOR_SDPA = re.compile(r'_attn_implementation (==|!=|in|not in) [^\n]*"sdpa"')
-# Gemma 2, GPT-OSS and their kin opt out of SDPA only because it lacks these options.
-_BEYOND_SDPA = re.compile(r"\b(softcap|s_aux)=")
+_COMMON_BASES = {*PreTrainedModel.__mro__, *GenerationMixin.__mro__}
+
+
+@torch.compiler.assume_constant_result
+def relies_on_causal_flags(config_class: type) -> bool:
+    """Whether the architecture declares that it runs on kernels that are told, not shown, what
+    is causal. Gemma 2 and GPT-OSS opt out of SDPA only because it lacks their options."""
+    return _relies_on_causal_flags(config_class)
 
 
 @torch.compiler.assume_constant_result
 def takes_fused_masks(config_class: type) -> bool:
     """Whether masks may be bool, or be left out where the layer's `is_causal` says it all.
 
-    If not, the architecture is only known to work under eager attention's conventions: additive
-    masks, and no causality but the mask's.
+    If not, it gets eager attention's masks, which cost time and are right for any architecture.
     """
     return _takes_fused_masks(config_class)
 
@@ -37,9 +40,15 @@ def has_own_attention(config_class: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def eager_attention_reads(layer_class: type, argument: str) -> bool:
-    """Whether the eager attention function beside `layer_class` has a parameter of that name."""
-    return argument in _eager_parameters(layer_class)
+def eager_attention_reads(layer_class: type, keyword: str) -> bool:
+    """Whether an eager attention function of `layer_class` takes or looks up that keyword."""
+    return keyword in _eager_keywords(layer_class)
+
+
+@torch.compiler.assume_constant_result
+def only_passes_on(layer_class: type, keyword: str) -> bool:
+    """Whether the layer's code never names the keyword, which then came with the batch."""
+    return is_attention_layer(layer_class) and keyword not in _layer_strings(layer_class)
 
 
 def calls_interface(cls: type) -> bool:
@@ -50,29 +59,43 @@ def calls_interface(cls: type) -> bool:
 @functools.cache
 def is_attention_layer(cls: type) -> bool:
     """Whether a method of `cls` looks up the attention function."""
-    methods = [
-        inspect.unwrap(member)
-        for base in cls.__mro__
-        if base not in PreTrainedModel.__mro__
-        for member in vars(base).values()
-        if inspect.isfunction(member)
-    ]
-    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
-    return any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in codes)
+    return any("ALL_ATTENTION_FUNCTIONS" in code.co_names for code in _methods(cls))
+
+
+@functools.cache
+def _relies_on_causal_flags(config_class: type) -> bool:
+    return all(
+        model._supports_sdpa or (model._supports_flash_attn and model._supports_attention_backend)
+        for model in _models_of(config_class)
+    )
 
 
 @functools.cache
 def _takes_fused_masks(config_class: type) -> bool:
-    models = _models_of(config_class)
-    return not _has_own_attention(config_class) and all(map(_is_written_for_fused_masks, models))
+    return (
+        _relies_on_causal_flags(config_class)
+        and not _has_own_attention(config_class)
+        and not any(map(_asks_if_it_runs_on_sdpa, _models_of(config_class)))
+    )
 
 
-def _is_written_for_fused_masks(model: type[PreTrainedModel]) -> bool:
-    source = "".join(_source(namespace["__name__"]) for namespace in _namespaces(model))
-    if _TESTS_FOR_SDPA.search(source):
-        return False
-    return model._supports_sdpa or (
-        model._supports_flash_attn and bool(_BEYOND_SDPA.search(source))
+def _asks_if_it_runs_on_sdpa(model: type) -> bool:
+    """Code that makes up for a skipped mask only under the name "sdpa" would not do so for ours.
+
+    Gemma 4 has some, and no flag shows it. A false alarm only brings eager attention's masks.
+    """
+    members = [
+        member
+        for namespace in _namespaces(model)
+        for member in list(namespace.values())
+        if inspect.isfunction(member) or inspect.isclass(member)
+        if member.__module__ == namespace["__name__"]
+    ]
+    classes = [model, *filter(inspect.isclass, members)]
+    codes = [*_codes(members), *(code for cls in classes for code in _methods(cls))]
+    return any(
+        "_attn_implementation" in code.co_names and "sdpa" in _strings(code.co_consts)
+        for code in codes
     )
 
 
@@ -108,24 +131,42 @@ def _namespaces(cls: type) -> list[dict[str, Any]]:
     return [
         vars(sys.modules[base.__module__])
         for base in cls.__mro__
-        if base not in PreTrainedModel.__mro__ and base.__module__ in sys.modules
+        if base not in _COMMON_BASES and base.__module__ in sys.modules
     ]
 
 
+def _methods(cls: type) -> list[CodeType]:
+    bases = [base for base in cls.__mro__ if base not in _COMMON_BASES]
+    return _codes(member for base in bases for member in vars(base).values())
+
+
+def _codes(members: Iterable[Any]) -> list[CodeType]:
+    """The compiled code of those that are functions. Unlike their source, it is always there."""
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return [function.__code__ for function in functions if inspect.isfunction(function)]
+
+
+def _strings(constants: Iterable[Any]) -> Iterator[str]:
+    """The strings among a function's constants, which include the keywords that it passes."""
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
 @functools.cache
-def _eager_parameters(layer_class: type) -> frozenset[str]:
-    functions = [namespace.get("eager_attention_forward") for namespace in _namespaces(layer_class)]
-    return frozenset(
-        name
-        for function in functions
-        if callable(function)
-        for name in inspect.signature(function).parameters
+def _layer_strings(layer_class: type) -> frozenset[str]:
+    return frozenset(_strings(code.co_consts for code in _methods(layer_class)))
+
+
+@functools.cache
+def _eager_keywords(layer_class: type) -> frozenset[str]:
+    codes = _codes(
+        member
+        for namespace in _namespaces(layer_class)
+        for name, member in namespace.items()
+        if "eager_attention" in name
     )
-
-
-@functools.cache
-def _source(module_name: str) -> str:
-    try:
-        return inspect.getsource(sys.modules[module_name])
-    except (KeyError, OSError, TypeError):  # defined in a notebook or at a prompt
-        return ""
+    parameters = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] for code in codes]
+    return frozenset(_strings([*parameters, *(code.co_consts for code in codes)]))

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
+from fasterattn.huggingface import _packed
 from fasterattn.huggingface._architectures import has_own_attention, takes_fused_masks
+from fasterattn.huggingface._calls import running
 
 
 def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | None:
@@ -15,18 +17,51 @@ def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | N
 
     Plain padding comes as a view with stride 0 along the queries, and plain causality as None.
     """
+    if has_own_attention(type(config)):
+        if not torch.compiler.is_compiling():
+            warnings.warn(
+                f"{config.model_type} models do not call transformers' attention interface, so "
+                "this one runs its own attention, not fasterattn's",
+                stacklevel=1,
+            )
+        return eager_mask(*arguments, config=config, **options)
+
     # A composite model may make the mask for its parts.
     parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
-    if all(takes_fused_masks(type(each)) for each in (config, *parts)):
-        if options.get("mask_function") is bidirectional_mask_function and "q_length" in options:
-            queries, options["q_length"] = options["q_length"], 1
-            row = sdpa_mask(*arguments, config=config, **options)
-            return None if row is None else row.expand(-1, -1, queries, -1)
-        return sdpa_mask(*arguments, config=config, **options)
-    if has_own_attention(type(config)) and not torch.compiler.is_compiling():
-        warnings.warn(
-            f"{config.model_type} models do not call transformers' attention interface, so this "
-            "one runs its own attention, not fasterattn's",
-            stacklevel=1,
+    is_fused = all(takes_fused_masks(type(each)) for each in (config, *parts))
+    make = sdpa_mask if is_fused else eager_mask
+    # With no mask, a layer follows its own flag: one that nothing else reads, or that the caller
+    # has overruled with `is_causal=False`, which transformers notes in the config.
+    if options.get("allow_is_bidirectional_skip"):
+        options["allow_is_bidirectional_skip"] = is_fused and getattr(config, "is_causal", True)
+    if running.call.offsets is not None and _is_chunked(config, options):
+        options["mask_function"] = _chunks_within_sequences(running.call.offsets[0], options)
+
+    if options.get("mask_function") is bidirectional_mask_function and "q_length" in options:
+        queries, options["q_length"] = options["q_length"], 1
+        row = make(*arguments, config=config, **options)
+        return None if row is None else row.expand(-1, -1, queries, -1)
+    return make(*arguments, config=config, **options)
+
+
+def _is_chunked(config: Any, options: dict[str, Any]) -> bool:
+    size = getattr(config, "attention_chunk_size", None)
+    return size is not None and size == options.get("local_size")
+
+
+def _chunks_within_sequences(starts: Tensor, options: dict[str, Any]) -> Any:
+    """transformers counts Llama 4's chunks from the start of the row if there is a cache."""
+    batch, length = options["batch_size"], options["q_length"]
+    if options["kv_length"] != length or options.get("use_vmap"):
+        raise ValueError(
+            "fasterattn cannot place the chunks of packed sequences after a filled cache, or under "
+            "a mask function of the model's own; pad the batch instead of packing it"
         )
-    return eager_mask(*arguments, config=config, **options)
+    starts = _packed.checked_offsets("q", starts, options["device"])
+    tokens, sequence = _packed.locate(starts, batch, length)
+    chunk_start = tokens - (tokens - starts[sequence]) % options["local_size"]
+
+    def is_visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (chunk_start[row, query] == chunk_start[row, key])
+
+    return is_visible

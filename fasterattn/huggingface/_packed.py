@@ -4,24 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fasterattn._adapters.common import is_readable, require
 from fasterattn._core import checks
-from fasterattn._core.eager import is_plain
-from fasterattn._core.torch_internals import changes_of
 from fasterattn._functional.attention import varlen_attention
-
-# The last answer of `covers` for each living mask: every layer of a pass asks the same question.
-_verdicts = WeakIdKeyDictionary()
+from fasterattn.huggingface._calls import running
 
 
 class Packing(NamedTuple):
     query_starts: Tensor  # [sequences + 1], counting through the whole batch
     key_starts: Tensor
     shape: tuple[int, int, int]  # B, L, S
-    causal: bool
-    reach: int | None  # how far a query sees on each side
+    window: tuple[int | None, int | None]  # causality is a right side of 0
 
 
 def describe(
@@ -30,18 +24,47 @@ def describe(
     query_starts: Any,
     key_starts: Any,
     causal: bool,
-    sliding_window: int | None,
+    sliding_window: int | tuple[int, int] | None,
 ) -> Packing:
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
-    for name, starts, length in (("q", query_starts, queries), ("k", key_starts, keys)):
-        checks.check_tensor(f"cu_seq_lens_{name}", starts, query.device)
-        # Models pass their keywords to every layer, even to one that works on other tokens.
-        require(
-            starts[-1:] == batch * length,
-            f"cu_seq_lens_{name} must end at the number of tokens that this layer was given",
+    query_starts = checked_offsets("q", query_starts, query.device)
+    key_starts = checked_offsets("k", key_starts, query.device)
+    if len(query_starts) != len(key_starts):
+        raise ValueError(
+            f"cu_seq_lens_k has {len(key_starts)} offsets, expected as many as cu_seq_lens_q, "
+            f"{len(query_starts)}"
         )
-    reach = None if sliding_window is None else sliding_window - 1
-    return Packing(query_starts, key_starts, (batch, queries, keys), causal, reach)
+    # Models pass their keywords to every layer, even to one that works on other tokens. So what
+    # follows the last offset is padding only among the tokens that the model was given.
+    call = running.call
+    may_be_padded = queries == keys and (call.offsets is None or call.tokens == (batch, queries))
+    for name, starts, length in (("q", query_starts, queries), ("k", key_starts, keys)):
+        missing = batch * length - starts[-1:]
+        require(
+            (missing == 0) | ((missing > 0) & (missing < length) & may_be_padded),
+            f"cu_seq_lens_{name} must end at the number of tokens that this layer was given, or "
+            "where their last row's padding starts; fasterattn cannot pack tokens of several kinds "
+            "or after a filled cache, so pad such a batch instead",
+        )
+    if isinstance(sliding_window, tuple):
+        left, right = (None if side < 0 else side for side in sliding_window)
+    else:
+        left = right = None if sliding_window is None else sliding_window - 1
+    return Packing(query_starts, key_starts, (batch, queries, keys), (left, 0 if causal else right))
+
+
+def checked_offsets(name: str, starts: Any, device: torch.device) -> Tensor:
+    """`starts` on the layer's device, which a keyword that the model dropped may not be on."""
+    checks.check_tensor(f"cu_seq_lens_{name}", starts)
+    if starts.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seq_lens_{name} must be int32 or int64, got {starts.dtype}")
+    if starts.dim() != 1 or len(starts) == 0:
+        raise ValueError(
+            f"cu_seq_lens_{name} has shape {list(starts.shape)}, expected [sequences + 1]"
+        )
+    if is_readable(starts):
+        checks.check_offset_values(name, starts, checks.LARGEST_INDEX, None)
+    return starts.to(device, torch.int64)
 
 
 def attention(
@@ -54,44 +77,32 @@ def attention(
             options[name] = None
     output = varlen_attention(
         query, key, value, packing.query_starts, packing.key_starts,
-        causal=packing.causal, window=(packing.reach, packing.reach), **options,
+        window=packing.window, **options,
     )  # fmt: skip
     return output.unflatten(0, packing.shape[:2]).contiguous()
+
+
+def locate(starts: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
+    """`[B, length]`: each token's number, and its sequence. Padding is one more sequence."""
+    tokens = torch.arange(batch * length, device=starts.device).view(batch, length)
+    return tokens, torch.searchsorted(starts, tokens, right=True) - 1
 
 
 def visible(packing: Packing, by_position: bool) -> Tensor:
     """`[B, 1, L, S]`: the pairs within a sequence; if `by_position`, only the visible ones."""
     batch, queries, keys = packing.shape
-    query_sequence, query_from_end = _locate("q", packing.query_starts, batch, queries)
-    key_sequence, key_from_end = _locate("k", packing.key_starts, batch, keys)
-    result = query_sequence[:, :, None] == key_sequence[:, None]
-    rows, columns = query_from_end[:, :, None], key_from_end[:, None]
-    if by_position and packing.causal:
-        result &= columns >= rows
-    if by_position and packing.reach is not None:
-        result &= (columns <= rows + packing.reach) & (columns >= rows - packing.reach)
+    query_tokens, query_sequence = locate(packing.query_starts, batch, queries)
+    key_tokens, key_sequence = locate(packing.key_starts, batch, keys)
+    padding = len(packing.key_starts) - 1
+    of_real_keys = key_sequence.masked_fill(key_sequence == padding, -1)
+    result = query_sequence[:, :, None] == of_real_keys[:, None]
+    if by_position:
+        rows = packing.query_starts[(query_sequence + 1).clamp(max=padding)] - query_tokens
+        columns = packing.key_starts[(key_sequence + 1).clamp(max=padding)] - key_tokens
+        rows, columns = rows[:, :, None], columns[:, None]  # distances from the sequence's end
+        left, right = packing.window
+        if left is not None:
+            result &= columns <= rows + left
+        if right is not None:
+            result &= columns >= rows - right
     return result[:, None]
-
-
-def covers(packing: Packing, mask: Tensor | None) -> bool:
-    """Whether, within the sequences, `mask` says just what `attention` does without it."""
-    if mask is None:
-        return True
-    tensors = (mask, packing.query_starts, packing.key_starts)
-    # Inference tensors do not count their changes, so an answer about one cannot be kept.
-    if not is_plain(tensors) or None in (changes := [changes_of(x) for x in tensors]):
-        return False
-    question = (*map(id, tensors), *changes, *packing[2:])
-    if mask not in _verdicts or _verdicts[mask][0] != question:
-        differs = (mask & visible(packing, False)) != visible(packing, True)
-        _verdicts[mask] = question, not differs.any(), packing  # the packing keeps the ids taken
-    return _verdicts[mask][1]
-
-
-def _locate(name: str, starts: Tensor, batch: int, length: int) -> tuple[Tensor, Tensor]:
-    """`[B, length]`: each token's sequence, and how far it is from that sequence's end."""
-    if is_readable(starts):
-        checks.check_offset_values(name, starts, batch * length, None)
-    tokens = torch.arange(batch * length, device=starts.device).view(batch, length)
-    sequence = torch.searchsorted(starts.long(), tokens, right=True)
-    return sequence, starts[sequence.clamp(max=len(starts) - 1)] - tokens

@@ -16,16 +16,16 @@ from fasterattn.huggingface._architectures import (
     has_own_attention,
     is_attention_layer,
 )
+from fasterattn.huggingface._calls import NAME, watch_models
 from fasterattn.huggingface._forward import TOP_K_ATTRIBUTE, attention_forward
 from fasterattn.huggingface._masks import make_mask
-
-NAME = "fasterattn"
 
 
 def register() -> None:
     """Makes `attn_implementation="fasterattn"` work. Calling it again does no harm."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)  # without it, padding is silently lost
+    watch_models()
 
 
 @dataclass

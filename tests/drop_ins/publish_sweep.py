@@ -20,6 +20,10 @@ SUMMARY, APPENDIX = ROOT / "docs/huggingface.md", ROOT / "docs/appendix/architec
 # Each outcome's heading and meaning.
 OUTCOMES = {
     sweep.MATCHES: ("Matches", "runs on fasterattn, with eager attention's results"),
+    sweep.MATCHES_UNPACKED: (
+        "Matches, refuses packing",
+        "the same, but some or all [packed batches](#packed-batches) raise a `ValueError`",
+    ),
     sweep.MATCHES_SDPA: (
         "Matches SDPA",
         "runs on fasterattn; transformers' SDPA and eager results differ, and ours are SDPA's",

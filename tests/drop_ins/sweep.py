@@ -20,12 +20,13 @@ import torch
 import transformers
 from drop_ins import tiny_models
 from drop_ins.agreement import watching_kernels
+from drop_ins.sweep_cases import PACKED, cases_for
 
 import fasterattn
 from fasterattn.testing._verify import deviation
 
 MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
-MATCHES_SDPA = "matches SDPA, not eager"
+MATCHES_SDPA, MATCHES_UNPACKED = "matches SDPA, not eager", "matches, refuses packing"
 REFUSED, UNBUILT, WRONG, CRASHED = "refused", "does not build small", "WRONG", "CRASHED"
 # The rule's factor of 2 is for one operation. Through a whole random network, two equally good
 # roundings drift further apart; a misread mask is still a thousand times past this.
@@ -39,9 +40,10 @@ def check(model_type):
     outcome, detail, dropped = _check_against("eager", model_type)
     # For a few, transformers' own two implementations disagree. SDPA is the one that users get.
     if outcome == WRONG:
-        second, _, also_dropped = _check_against("sdpa", model_type)
-        if second == MATCHES:
+        second, second_detail, also_dropped = _check_against("sdpa", model_type)
+        if second in (MATCHES, MATCHES_UNPACKED):
             return MATCHES_SDPA, detail, dropped | also_dropped
+        detail += f"; against SDPA: {second_detail}"
     return outcome, detail, dropped
 
 
@@ -60,35 +62,15 @@ def _judge_both_ways(model_type, recipe, own, expected):
         return fasterattn.convert(copy.deepcopy(own))
 
     outcome, detail = _judge(
-        lambda: tiny_models.build(model_type, "fasterattn", **recipe), expected
+        lambda: tiny_models.build(model_type, "fasterattn", dropout=False, **recipe), expected
     )
     if outcome in (WRONG, CRASHED):
         return outcome, detail
     second, second_detail = _judge(converted, expected)
-    if second in (WRONG, CRASHED) or (outcome == MATCHES) != (second == MATCHES):
-        return second if second != REFUSED else CRASHED, f"by convert: {second_detail}"
+    has_run = {outcome, second} & {MATCHES, MATCHES_UNPACKED}
+    if second in (WRONG, CRASHED) or (has_run and outcome != second):
+        return WRONG if second == WRONG else CRASHED, f"by convert: {second_detail}"
     return outcome, detail
-
-
-def _cases(model):
-    if (inputs := tiny_models.other_inputs(model)) is not None:
-        return {"media": lambda m: tiny_models.prediction(m, _in_dtype(inputs, m.dtype))}
-    plain, left, right = (tiny_models.text_inputs(model, side) for side in (None, "left", "right"))
-    cases = {
-        "plain": lambda m: tiny_models.prediction(m, plain),
-        "left": lambda m: tiny_models.prediction(m, left),
-        "right": lambda m: tiny_models.prediction(m, right),
-    }
-    if model.can_generate():
-        static = {"cache_implementation": "static"}
-        cases |= {
-            "dynamic": lambda m: tiny_models.generated_logits(m, left),
-            "unpadded dynamic": lambda m: tiny_models.generated_logits(m, plain),
-            "static": lambda m: tiny_models.generated_logits(m, left, **static),
-            "unpadded static": lambda m: tiny_models.generated_logits(m, plain, **static),
-            "last logits": lambda m: m(**plain, logits_to_keep=3)[0],
-        }
-    return cases
 
 
 def _baseline(model_type, attention):
@@ -97,9 +79,9 @@ def _baseline(model_type, attention):
     failures = []
     for recipe in tiny_models.attempts():
         try:
-            own = tiny_models.build(model_type, attention, **recipe)
-            cases = _cases(own)
-            if not _run(next(iter(cases.values())), own).isfinite().all():
+            own = tiny_models.build(model_type, attention, dropout=False, **recipe)
+            cases = cases_for(own)
+            if not _run(next(iter(cases.values())).run, own).isfinite().all():
                 raise ValueError("its own attention gives NaN")
             layer_types = getattr(own.config.get_text_config(), "layer_types", None) or []
             if "mamba" not in model_type and set(layer_types) in ({"linear_attention"}, {"conv"}):
@@ -109,11 +91,16 @@ def _baseline(model_type, attention):
             failures.append(error)
     else:
         raise failures[0]
+    # SDPA gives no weights, so those are always eager attention's.
+    cases = {name: x for name, x in cases.items() if attention == "eager" or "weights" not in name}
     wide, expected, dropped = copy.deepcopy(own).double(), {}, {}
     for name, case in cases.items():
+        reference = case.reference or case.run
         try:
-            plain = _run(case, own)
-            expected[name] = case, plain, _exact(case, wide, own, plain)
+            plain = _run(reference, own)
+            if case.reference is not None:
+                _run_unless_refused(case.run, own)
+            expected[name] = case.run, plain, _exact(reference, wide, own, plain)
         except Exception as error:
             dropped[name] = _brief(error)
     return recipe, own, expected, dropped
@@ -138,26 +125,47 @@ def _judge(make_model, expected):
             model = make_model()
         except Exception as error:
             return REFUSED, _brief(error)
+        refusals = []
         for name, (case, plain, exact) in expected.items():
+            is_packed = name.startswith(PACKED)
+            if is_packed and not kernel_ran():  # transformers' own attention ignores the offsets
+                continue
             try:
-                found = deviation(name, _run(case, model), plain, exact, _FACTOR)
+                result = _run(case, model)
             except Exception as error:
-                return REFUSED if "fasterattn cannot" in str(error) else CRASHED, _brief(error)
-            if not found.passes:
+                if is_packed and _is_refusal(error):
+                    refusals.append(f"{name}: {_brief(error)}")
+                    continue
+                return REFUSED if _is_refusal(error) else CRASHED, f"{name}: {_brief(error)}"
+            if result.shape != plain.shape:
+                return WRONG, f"{name}: shape {list(result.shape)}, not {list(plain.shape)}"
+            if not (found := deviation(name, result, plain, exact, _FACTOR)).passes:
                 return WRONG, str(found)
+    if refusals:
+        return MATCHES_UNPACKED, f"{len(refusals)} refused; {refusals[0]}"
     if kernel_ran():
         return MATCHES, ", ".join(expected)
     warned = any("fasterattn" in str(warning.message) for warning in caught)
     return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(expected)
 
 
+def _run_unless_refused(case, model):
+    try:
+        _run(case, model)
+    except ValueError as error:
+        if not _is_refusal(error):
+            raise
+
+
+def _is_refusal(error):
+    """Ours, or that of a recurrent layer whose own kernel is not installed."""
+    phrases = "fasterattn cannot", "can't keep packed sequences apart"
+    return isinstance(error, ValueError) and any(phrase in str(error) for phrase in phrases)
+
+
 def _run(case, model):
     torch.manual_seed(0)  # some models draw random masks even in eval
     return case(model)
-
-
-def _in_dtype(inputs, dtype):
-    return {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
 
 
 def _brief(error):

@@ -8,6 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCABULARY, LENGTH, PADDING = 120, 12, 3
+PACKED_LENGTHS = 5, 9, 3  # no multiples of a chunk or a block
 _MOST_PARAMETERS, _LARGEST_IMAGE = 30_000_000, 512
 
 # Architectures spell their sizes in many ways. A config gets those of these that it knows.
@@ -36,6 +37,11 @@ _SIZES = {
         (16, "mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim"),
         (64, "mamba_d_ssm"),
         (1, "n_groups mamba_n_groups n_shared_experts"),
+        # Layers that choose their keys keep fewer than there are, and Llama 4 has several chunks.
+        (4, "index_topk indexer_budget attention_chunk_size"),
+        (2, "index_block_size index_topk_blocks index_kpool"),
+        (2, "indexer_compress_ratio"),
+        (16, "index_head_dim indexer_head_dim"),
     )
     for name in names.split()
 }
@@ -47,6 +53,7 @@ _SOMETIMES_UNSET = (
     "vocab_size", "pad_token_id", "head_dim", "moe_intermediate_size",
     "num_experts", "n_routed_experts", "n_shared_experts", "num_experts_per_tok",
 )  # fmt: skip
+_ROTARY_SIZES = "head_dim", "qk_rope_head_dim", "v_head_dim", "index_head_dim"
 _FEATURES = ("num_mel_bins", "feature_projection_input_dim", "input_dim")
 _HEADS = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -62,16 +69,17 @@ def attempts():
     for layers in (2, 4, None):  # a hybrid may need several to have one with attention
         yield {"layers": layers}
         yield {"layers": layers, "num_key_value_heads": 4}
-        yield {"layers": layers, "keep": ("head_dim", "qk_rope_head_dim", "v_head_dim")}
+        yield {"layers": layers, "keep": _ROTARY_SIZES}
     yield {name: _SIZES[name] for name in _SOMETIMES_UNSET} | {"num_key_value_heads": 4}
     yield {"hidden_size": 512, "head_dim": 128, "pad_token_id": 0}  # for fixed rotary sections
     yield {"attn_layer_indices": [1], "attn_layer_offset": 1, "attn_layer_period": 2}
     yield {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
     yield {"num_kv_shared_layers": 0, "hidden_size": 256, "head_dim": 64, "pad_token_id": 0}
+    yield {"layers": 4, "num_key_value_heads": 4, "qk_rope_head_dim": 0}
     yield {"keep": tuple(_SIZES), "layers": None}
 
 
-def build(model_type, attention, layers=2, keep=(), **settings):
+def build(model_type, attention, layers=2, keep=(), dropout=True, **settings):
     """The same weights for the same arguments, whatever the `attention`."""
     name = next(names[model_type] for names in _HEADS if model_type in names)
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
@@ -79,7 +87,7 @@ def build(model_type, attention, layers=2, keep=(), **settings):
     sizes = {name: size for name, size in sizes.items() if name not in keep}
 
     def construct():
-        config = _shrunk(transformers.CONFIG_MAPPING[model_type](), sizes, settings)
+        config = _shrunk(transformers.CONFIG_MAPPING[model_type](), sizes, settings, dropout)
         if name in _HEADS[2].values() and getattr(config, "is_decoder", None) is False:
             config.is_decoder = True
         return model_class._from_config(
@@ -100,18 +108,24 @@ def build(model_type, attention, layers=2, keep=(), **settings):
     return model
 
 
-def _shrunk(default, sizes, forced):
+def _shrunk(default, sizes, forced, dropout):
     known = default.to_dict()
     changes = {
         name: size
         for name, size in sizes.items()
         if name in known and (type(known[name]) is int or name in forced)
     }
+    if not dropout:
+        changes |= {name: 0.0 for name in known if "drop" in name and type(known[name]) is float}
+    if "index_block_size" in known:  # MiniMax M3 has no sparse layer by default
+        layers = changes.get("num_hidden_layers", known["num_hidden_layers"])
+        changes["layer_types"] = ["full_attention"] + ["indexed_attention"] * (layers - 1)
+        changes["index_n_heads"] = changes.get("num_key_value_heads", known["index_n_heads"])
     if (image := known.get("image_size")) and numpy.max(image) > _LARGEST_IMAGE:
         changes["image_size"] = 256 if isinstance(image, int) else [256] * len(image)
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None:
-            changes[name] = _shrunk(part, sizes, forced).to_dict()
+            changes[name] = _shrunk(part, sizes, forced, dropout).to_dict()
     return type(default)(**changes)
 
 
@@ -128,6 +142,19 @@ def text_inputs(model, padding=None):
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids[:, :7].flip(1)
     return inputs
+
+
+def packed_inputs(padding=0):
+    """One row of several sequences, as `DataCollatorWithFlattening` gives it."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(4, VOCABULARY, (1, sum(PACKED_LENGTHS) + padding), generator=generator)
+    starts = torch.tensor([0, *PACKED_LENGTHS]).cumsum(0).int()
+    return {
+        "input_ids": ids,
+        "position_ids": torch.cat([torch.arange(n) for n in (*PACKED_LENGTHS, padding)])[None],
+        "cu_seq_lens_q": starts, "cu_seq_lens_k": starts,
+        "max_length_q": max(PACKED_LENGTHS), "max_length_k": max(PACKED_LENGTHS),
+    }  # fmt: skip
 
 
 def other_inputs(model):

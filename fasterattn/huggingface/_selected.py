@@ -1,0 +1,61 @@
+"""Layers that choose their own keys, and pass `indices` or `block_indices`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._core import checks
+from fasterattn.huggingface._calls import MODEL_MASK
+from fasterattn.huggingface._keywords import refusal
+
+
+def by_key(indices: Tensor, query: Tensor) -> Tensor:
+    """`[B, heads or 1, L, n]`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads."""
+    checks.check_tensor("indices", indices, query.device)
+    return indices[:, None] if indices.dim() == 3 else indices
+
+
+def by_block(
+    module: torch.nn.Module,
+    block_indices: Tensor,
+    keys: int,
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+) -> dict[str, Any]:
+    """The options of `attention` for MiniMax M3, whose layers pass no mask.
+
+    A block may hold later tokens, padding and a cache's empty slots. `cache_position` tells of the
+    first and the last, and only the model's own mask tells of the padding.
+    """
+    block_size = getattr(getattr(module, "config", None), "index_block_size", None)
+    positions = keywords.get("cache_position")
+    if block_size is None:
+        raise refusal(module, "block_indices")
+    options = {"indices": block_indices, "index_block_size": block_size}
+    if positions is None:
+        return options
+    if MODEL_MASK not in keywords:
+        raise ValueError(
+            f"{type(module).__name__} passed block_indices, and fasterattn cannot tell which keys "
+            "are padding; call the whole model, not this layer alone"
+        )
+    slots = torch.arange(keys, device=positions.device)
+    if mask is None:
+        mask = _real_keys(keywords[MODEL_MASK], slots)
+    if len(positions) == keys:
+        return options | {"mask": mask, "causal": True}
+    earlier = slots <= positions[:, None]  # a cache's length may be known only on the device
+    return options | {"mask": earlier if mask is None else mask & earlier, "causal": False}
+
+
+def _real_keys(model_mask: Tensor | dict[str, Tensor] | None, slots: Tensor) -> Tensor | None:
+    """`[B, 1, 1, S]`: False at padding. Past the last token, it is anything."""
+    if model_mask is None:
+        return None
+    if isinstance(model_mask, dict):  # from `generate`: running counts of tokens, right-aligned
+        counts = model_mask["indexed_attention"].to(slots.device)
+        is_real, slots = counts.diff() > 0, slots - counts[0, 0]
+    else:
+        is_real = model_mask.to(slots.device, torch.bool)
+    return is_real[:, None, None, slots.clamp(max=is_real.shape[1] - 1)]

@@ -1,0 +1,55 @@
+"""The weights of `output_attentions=True`, and the sinks that need more than the kernel's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
+
+from fasterattn._adapters.common import attend
+from fasterattn._core import checks
+from fasterattn._functional.attention import attention
+from fasterattn.huggingface._calls import running
+
+
+def are_wanted() -> bool:
+    """Whether the model wants weights from a layer that it has not told so."""
+    if running.call.wants_weights:
+        return True
+    # A config or a keyword may also name one kind of weights for transformers' hooks to collect.
+    if torch.compiler.is_compiling() and not _active_collector.compiling:
+        return False
+    collecting = _active_collector.get()
+    return bool(collecting) and any(name.endswith("attentions") for name in collecting)
+
+
+def attend_with_sinks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_sinks: Tensor | None,
+    need_weights: bool,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor | None]:
+    """`attend`, with a sink `[B, H, L, 1]` for each query if there are any."""
+    if query_sinks is None:
+        return attend(query, key, value, need_weights, **options)
+    # A sink leaves the keys `sigmoid(lse - sink)` of the weight, so it can be applied after.
+    checks.check_broadcasts("sinks", query_sinks.shape, (*query.shape[:3], 1))
+    output, lse = attention(query, key, value, return_lse=True, **options)
+    share = torch.sigmoid(lse[..., None] - query_sinks)
+    if not need_weights:
+        return (output * share).to(output.dtype), None
+    output, weights = attend(query, key, value, True, **options)
+    assert weights is not None
+    return (output * share).to(output.dtype), (weights * share).to(weights.dtype)
+
+
+def outside_checkpoint(
+    query: Tensor, key: Tensor, value: Tensor, query_sinks: Tensor | None, options: dict[str, Any]
+) -> Tensor | None:
+    """The weights before dropout. A checkpoint's second run may leave this out: it draws no random
+    numbers, and keeps its own saved tensors."""
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        without_dropout = options | {"dropout_p": 0.0}
+        return attend_with_sinks(query, key, value, query_sinks, True, without_dropout)[1]
