@@ -162,11 +162,9 @@ def _layer_strings(layer_class: type) -> frozenset[str]:
 
 @functools.cache
 def _eager_keywords(layer_class: type) -> frozenset[str]:
-    codes = _codes(
-        member
-        for namespace in _namespaces(layer_class)
-        for name, member in namespace.items()
-        if "eager_attention" in name
-    )
+    """The eager function may have any name, but the layer names it and it takes any keyword."""
+    names = {name for code in _methods(layer_class) for name in code.co_names}
+    named = _codes(space.get(name) for space in _namespaces(layer_class) for name in names)
+    codes = [code for code in named if code.co_flags & inspect.CO_VARKEYWORDS]
     parameters = [code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] for code in codes]
     return frozenset(_strings([*parameters, *(code.co_consts for code in codes)]))

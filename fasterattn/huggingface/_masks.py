@@ -8,7 +8,11 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, eager_mask, sdpa_mask
 
 from fasterattn.huggingface import _packed
-from fasterattn.huggingface._architectures import has_own_attention, takes_fused_masks
+from fasterattn.huggingface._architectures import (
+    has_own_attention,
+    relies_on_causal_flags,
+    takes_fused_masks,
+)
 from fasterattn.huggingface._calls import running
 
 
@@ -28,12 +32,14 @@ def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | N
 
     # A composite model may make the mask for its parts.
     parts = [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
-    is_fused = all(takes_fused_masks(type(each)) for each in (config, *parts))
-    make = sdpa_mask if is_fused else eager_mask
+    classes = [type(each) for each in (config, *parts)]
+    make = sdpa_mask if all(takes_fused_masks(each) for each in classes) else eager_mask
     # With no mask, a layer follows its own flag: one that nothing else reads, or that the caller
     # has overruled with `is_causal=False`, which transformers notes in the config.
     if options.get("allow_is_bidirectional_skip"):
-        options["allow_is_bidirectional_skip"] = is_fused and getattr(config, "is_causal", True)
+        has_true_flags = all(relies_on_causal_flags(each) for each in classes)
+        is_overruled = not getattr(config, "is_causal", True)
+        options["allow_is_bidirectional_skip"] = has_true_flags and not is_overruled
     if running.call.offsets is not None and _is_chunked(config, options):
         options["mask_function"] = _chunks_within_sequences(running.call.offsets[0], options)
 

@@ -68,16 +68,21 @@ def checked_offsets(name: str, starts: Any, device: torch.device) -> Tensor:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, packing: Packing, **options: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    longest: tuple[Any, Any],
+    options: dict[str, Any],
 ) -> Tensor:
-    """`[B, L, H, Ev]` from operands `[B, H, length, E]`."""
+    """`[B, L, H, Ev]` from operands `[B, H, length, E]`. `packing` replaces the options' masks."""
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    for name in ("max_seqlen_q", "max_seqlen_k"):
-        if isinstance(options[name], Tensor):  # only a hint, and not worth waiting for a GPU
-            options[name] = None
+    # These are only hints, and not worth waiting for a GPU.
+    queries, keys = (None if isinstance(length, Tensor) else length for length in longest)
     output = varlen_attention(
         query, key, value, packing.query_starts, packing.key_starts,
-        window=packing.window, **options,
+        max_seqlen_q=queries, max_seqlen_k=keys, window=packing.window,
+        **{name: options[name] for name in ("top_k", "scale", "softcap", "sinks", "dropout_p")},
     )  # fmt: skip
     return output.unflatten(0, packing.shape[:2]).contiguous()
 

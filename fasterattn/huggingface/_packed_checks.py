@@ -1,6 +1,7 @@
 """How a layer's own mask or choice of keys compares with the offsets of its packed sequences."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from fasterattn._adapters.common import require
 from fasterattn._core.eager import is_plain
 from fasterattn.huggingface._packed import Packing, locate, visible
+
+_ROWS_AT_ONCE = 256  # of a mask, so that comparing it takes memory linear in the length
 
 
 def covers(packing: Packing, mask: Tensor | None) -> bool:
@@ -39,7 +42,7 @@ def covers(packing: Packing, mask: Tensor | None) -> bool:
     return _match_pattern(blocks, packing)
 
 
-def require_apart(packing: Packing, mask: Tensor | None, layer: str) -> None:
+def require_apart(packing: Packing, mask: Tensor | None, layer: torch.nn.Module) -> None:
     """For a checkpointed layer whose model drops the offsets: its second run has only the mask."""
     batch, queries, _ = packing.shape
     tokens, _ = locate(packing.query_starts, batch, queries)
@@ -47,46 +50,49 @@ def require_apart(packing: Packing, mask: Tensor | None, layer: str) -> None:
     harmless = visible(packing, False) | is_padding
     require(
         harmless if mask is None else harmless | _hides(mask),
-        f"the model does not pass cu_seq_lens_q to {layer}, so fasterattn cannot keep packed "
-        "sequences apart under activation checkpointing; turn that off, or pass use_cache=False, "
-        "no attention_mask, and position_ids that restart with each sequence",
+        f"the model does not pass cu_seq_lens_q to {type(layer).__name__}, so fasterattn cannot "
+        "keep packed sequences apart under activation checkpointing; turn that off, or pad the "
+        "batch instead of packing it",
     )
 
 
-def require_own_keys(packing: Packing, indices: Tensor, layer: str) -> None:
+def require_own_keys(packing: Packing, options: dict[str, Any], layer: torch.nn.Module) -> None:
     """A layer that chose its keys across sequences has lost those that it should have chosen."""
-    batch, queries, keys = packing.shape
+    message = (
+        f"{type(layer).__name__} chooses its keys without regard to cu_seq_lens_q, so fasterattn "
+        "cannot keep packed sequences apart; pad the batch instead of packing it"
+    )
+    if "index_block_size" in options:  # blocks are counted from the start of the row
+        raise ValueError(message)
+    (batch, queries, keys), indices = packing.shape, options["indices"]
     _, query_sequence = locate(packing.query_starts, batch, queries)
     _, key_sequence = locate(packing.key_starts, batch, keys)
     chosen = key_sequence.gather(1, indices.flatten(1).long().clamp(0, keys - 1))
     own = query_sequence[:, None, :, None]
     is_padding = (indices < 0) | (own == len(packing.query_starts) - 1)
-    require(is_padding | (chosen.view(indices.shape) == own), chosen_across(layer))
-
-
-def chosen_across(layer: str) -> str:
-    return (
-        f"{layer} chooses its keys without regard to cu_seq_lens_q, so fasterattn cannot keep "
-        "packed sequences apart; pad the batch instead of packing it"
-    )
+    require(is_padding | (chosen.view(indices.shape) == own), message)
 
 
 def _match_pattern(blocks: list[Tensor], packing: Packing) -> bool:
-    """Sequences align bottom-right, so each block `[heads, l, s]` is a corner of one pattern."""
+    """Sequences align bottom-right, so any few rows of a block `[heads, l, s]` are some columns
+    of one pattern, whose first query is at the position `size`."""
     if not blocks:
         return True
     size = max(max(block.shape[1:]) for block in blocks)
-    pattern = blocks[0].new_ones(size, size, dtype=torch.uint8)
+    pattern = blocks[0].new_ones(min(size, _ROWS_AT_ONCE), 2 * size, dtype=torch.uint8)
     left, right = packing.window
     if left is not None:
-        pattern.triu_(-left)
+        pattern.triu_(size - left)
     if right is not None:
-        pattern.tril_(right)
-    # As bytes, since torch's comparisons and reductions of bools are not vectorised.
-    differences = [
-        (_as_bytes(block) ^ pattern[-block.shape[1] :, -block.shape[2] :]).amax()
-        for block in blocks
-    ]
+        pattern.tril_(size + right)
+    differences = []
+    for block in blocks:
+        _, queries, keys = block.shape
+        for top in range(0, queries, _ROWS_AT_ONCE):
+            rows, first = block[:, top : top + _ROWS_AT_ONCE], size - (keys - queries + top)
+            expected = pattern[: rows.shape[1], first : first + keys]
+            # As bytes, since torch's comparisons and reductions of bools are not vectorised.
+            differences.append((_as_bytes(rows) ^ expected).amax())
     return not torch.stack(differences).any()
 
 

@@ -10,10 +10,13 @@ from fasterattn.huggingface._calls import MODEL_MASK
 from fasterattn.huggingface._keywords import refusal
 
 
-def by_key(indices: Tensor, query: Tensor) -> Tensor:
-    """`[B, heads or 1, L, n]`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads."""
+def by_key(indices: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:
+    """The options of `attention`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads."""
     checks.check_tensor("indices", indices, query.device)
-    return indices[:, None] if indices.dim() == 3 else indices
+    return {
+        "indices": indices[:, None] if indices.dim() == 3 else indices,
+        "query_offset": key.shape[2] - query.shape[2],  # hides no key that a cache holds
+    }
 
 
 def by_block(

@@ -27,17 +27,17 @@ def attend_with_sinks(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    query_sinks: Tensor | None,
     need_weights: bool,
-    options: dict[str, Any],
+    sinks: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """`attend`, with a sink `[B, H, L, 1]` for each query if there are any."""
-    if query_sinks is None:
-        return attend(query, key, value, need_weights, **options)
+    """`attend`, but `sinks` may also be `[B, H, L, 1]`: one for each query, not each head."""
+    if sinks is None or sinks.dim() < 2:
+        return attend(query, key, value, need_weights, sinks=sinks, **options)
     # A sink leaves the keys `sigmoid(lse - sink)` of the weight, so it can be applied after.
-    checks.check_broadcasts("sinks", query_sinks.shape, (*query.shape[:3], 1))
+    checks.check_broadcasts("sinks", sinks.shape, (*query.shape[:3], 1))
     output, lse = attention(query, key, value, return_lse=True, **options)
-    share = torch.sigmoid(lse[..., None] - query_sinks)
+    share = torch.sigmoid(lse[..., None] - sinks)
     if not need_weights:
         return (output * share).to(output.dtype), None
     output, weights = attend(query, key, value, True, **options)
@@ -46,10 +46,10 @@ def attend_with_sinks(
 
 
 def outside_checkpoint(
-    query: Tensor, key: Tensor, value: Tensor, query_sinks: Tensor | None, options: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> Tensor | None:
     """The weights before dropout. A checkpoint's second run may leave this out: it draws no random
     numbers, and keeps its own saved tensors."""
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         without_dropout = options | {"dropout_p": 0.0}
-        return attend_with_sinks(query, key, value, query_sinks, True, without_dropout)[1]
+        return attend_with_sinks(query, key, value, True, **without_dropout)[1]

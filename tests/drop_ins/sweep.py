@@ -8,6 +8,7 @@ It exits with 1 if any gives other results, or fails without saying that it is u
 import argparse
 import contextlib
 import copy
+import gc
 import json
 import os
 import sys
@@ -189,6 +190,8 @@ def main():
                 # Some default configs would fetch a backbone.
                 with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
                     outcome, detail, _ = done[model_type] = check(model_type)
+                gc.collect()
+                gc.freeze()  # or each full collection would walk all of transformers again
                 print(json.dumps([model_type, *done[model_type]]), file=log)
                 print(f"{model_type:32}{outcome:25}{detail}", file=sys.stderr)
             outcome, _, dropped = done[model_type]

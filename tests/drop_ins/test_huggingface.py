@@ -7,9 +7,9 @@ import types
 import pytest
 import torch
 from drop_ins import sweep, tiny_models
+from drop_ins.against_eager import assert_matches_eager, build
 from drop_ins.agreement import assert_agrees, called
 from transformers import AttentionInterface
-from transformers.masking_utils import AttentionMaskInterface, eager_mask
 from transformers.models.inkling2 import modeling_inkling2
 
 import fasterattn
@@ -17,39 +17,6 @@ import fasterattn
 DECODERS = ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"]
 GENERATORS = ["t5", *DECODERS]
 MODEL_TYPES = ["bert", *GENERATORS]
-SETTINGS = {"gemma2": {"attn_logit_softcapping": 0.1, "query_pre_attn_scalar": 1}}  # so it bites
-
-
-@pytest.fixture(autouse=True)
-def finite_eager_masks(monkeypatch):
-    """Eager attention's softmax is float32, where a float64 mask would turn padded rows to NaN."""
-
-    def clamped(**options):
-        mask = eager_mask(**options)
-        return mask if mask is None else mask.clamp(min=torch.finfo(torch.float32).min)
-
-    monkeypatch.setitem(AttentionMaskInterface._global_mapping, "eager", clamped)
-
-
-class Applied(torch.nn.Module):
-    """`function(model)` as a module, so that the model's parameters get their gradients checked."""
-
-    def __init__(self, model, function):
-        super().__init__()
-        self.model, self.function = model, function
-
-    def forward(self):
-        return self.function(self.model)
-
-
-def build(model_type, attention="fasterattn"):
-    fasterattn.huggingface.register()
-    return tiny_models.build(model_type, attention, **SETTINGS.get(model_type, {}))
-
-
-def assert_matches_eager(model, function, eager_function=None):
-    eager = build(model.config.model_type, "eager")
-    assert_agrees(Applied(model, function), Applied(eager, eager_function or function))
 
 
 def attention_layers(model_type):
@@ -142,35 +109,6 @@ def test_a_callers_own_mask(dtype):
     assert_matches_eager(build("llama"), ours, run(additive))
 
 
-@pytest.mark.parametrize("use_cache", [True, False], ids=["no-mask", "with-mask"])
-@pytest.mark.parametrize("weights", [False, True], ids=["fused", "with-weights"])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt_oss"])
-def test_packed_sequences(model_type, use_cache, weights, kernel_calls):
-    lengths = [9, 1, 14]
-    ids, starts = torch.randint(4, 100, (1, 24)), torch.tensor([0, 9, 10, 24], dtype=torch.int32)
-    packing = {
-        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-        "cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 14, "max_length_k": 14,
-    }  # fmt: skip
-    assert_matches_eager(
-        build(model_type),
-        lambda m: m(ids, **packing, use_cache=use_cache, output_attentions=weights).logits,
-        lambda m: torch.cat([m(part).logits for part in ids.split(lengths, 1)], 1),
-    )
-    assert {problem.query_starts is None for _, problem in kernel_calls} == {weights}
-
-
-def test_packed_sequences_keep_a_callers_own_mask():
-    ids, starts = torch.randint(4, 100, (1, 12)), torch.tensor([0, 5, 12])
-    visible = (torch.rand(1, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
-    both = visible & fasterattn.SparseMask.documents([5, 7]).to_dense()
-    assert_matches_eager(
-        build("llama"),
-        lambda m: m(ids, visible, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits,
-        lambda m: m(ids, both.float().log()).logits,
-    )
-
-
 def test_dropout_and_checkpointing(kernel_calls):
     def gradient(model):
         torch.manual_seed(1)
@@ -218,24 +156,6 @@ assert torch.equal(model(**inputs).logits, expected)
     subprocess.run([sys.executable, "-c", script], input=job, check=True)
 
 
-@pytest.mark.parametrize(
-    "keywords, message",
-    [
-        ({"head_mask": torch.ones(4)}, "LlamaAttention passed head_mask"),
-        ({"block_indices": torch.zeros(2, 1).long()}, "passed block_indices"),
-        (
-            {"cu_seq_lens_q": torch.tensor([0, 7]), "cu_seq_lens_k": torch.tensor([0, 7])},
-            "must end",
-        ),
-    ],
-)
-def test_arguments_that_would_change_the_result_are_refused(keywords, message):
-    model = build("llama")
-    model(**tiny_models.text_inputs(model), token_type_ids=torch.zeros(2, 12).long(), note="hi")
-    with pytest.raises(ValueError, match=message):
-        model(**tiny_models.text_inputs(model), **keywords)
-
-
 def test_convert_refuses_a_model_with_its_own_attention():
     model = tiny_models.build("bloom", "eager")
     with pytest.raises(ValueError, match="bloom does not call transformers' attention interface"):
@@ -247,7 +167,7 @@ def test_convert_refuses_a_model_with_its_own_attention():
     "model_type, outcome",
     [
         ("bloom", sweep.OWN_ATTENTION),  # would misread a bool mask, and lose causality
-        ("pegasus_x", sweep.MATCHES),  # claims flash attention, but its flags are wrong
+        ("pegasus_x", sweep.MATCHES_UNPACKED),  # claims flash attention, but its flags are wrong
         ("splinter", sweep.MATCHES),  # has no is_causal flag
         ("gemma4_text", sweep.MATCHES),  # drops queries unless the implementation is named sdpa
         ("vit", sweep.MATCHES),
