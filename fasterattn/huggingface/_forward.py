@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._core import checks
 from fasterattn._functional.attention import attention
 from fasterattn.huggingface import _keywords, _packed, _packed_checks, _selected, _weights
-from fasterattn.huggingface._architectures import only_passes_on, relies_on_causal_flags
+from fasterattn.huggingface._architectures import relies_on_causal_flags
 from fasterattn.huggingface._calls import may_run_again, running
 
 TOP_K_ATTRIBUTE = "_fasterattn_top_k"
@@ -40,15 +41,17 @@ def attention_forward(
     if others and not _keywords.HARMLESS.issuperset(others):
         _keywords.check_unused(module, others)
     mask, bias = attention_mask, position_bias
-    if mask is not None and mask.dtype is not torch.bool:
+    if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
+        checks.check_tensor("attention_mask", mask)
         if not mask.is_floating_point():
             raise TypeError(f"attention_mask must be bool or additive here, got {mask.dtype}")
         mask, bias = None, mask if bias is None else bias + mask
+    needs_flag = attention_mask is None and query.shape[2] > 1  # a tensor under torch.jit.trace
     selection = module.__dict__.get(TOP_K_ATTRIBUTE)  # a module is slow to find nothing by getattr
     options: dict[str, Any] = {
         "mask": mask,
         "bias": bias,
-        "causal": attention_mask is None and query.shape[2] > 1 and _is_causal(module, is_causal),
+        "causal": _is_causal(module, is_causal) if needs_flag else False,
         "query_offset": 0,
         "top_k": None if selection is None else selection.top_k,
         "scale": scaling,
@@ -57,8 +60,8 @@ def attention_forward(
         # Some models pass it in eval too.
         "dropout_p": dropout if dropout and getattr(module, "training", True) else 0.0,
     }
-    if indices is not None and not only_passes_on(type(module), "indices"):
-        options |= _selected.by_key(indices, query, key)
+    if indices is not None:
+        options |= _selected.by_key(module, indices, query, key)
     if block_indices is not None:
         options |= _selected.by_block(module, block_indices, key.shape[2], mask, others)
 

@@ -5,14 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks
+from fasterattn.huggingface._architectures import only_passes_on
 from fasterattn.huggingface._calls import MODEL_MASK
-from fasterattn.huggingface._keywords import refusal
+from fasterattn.huggingface._keywords import check_unused, refusal
 
 
-def by_key(indices: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:
-    """The options of `attention`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads."""
-    checks.check_tensor("indices", indices, query.device)
+def by_key(module: torch.nn.Module, indices: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
+    """The options of `attention`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads.
+
+    A batch may have a key of this name too. The shape and the layer's code must agree on which.
+    """
+    shape = indices.shape if isinstance(indices, Tensor) else ()
+    lists_keys = len(shape) in (3, 4) and shape[-2] == query.shape[2]
+    if lists_keys == only_passes_on(type(module), "indices"):
+        raise refusal(module, "indices")
+    if not lists_keys:
+        check_unused(module, {"indices": indices})
+        return {}
     return {
         "indices": indices[:, None] if indices.dim() == 3 else indices,
         "query_offset": key.shape[2] - query.shape[2],  # hides no key that a cache holds

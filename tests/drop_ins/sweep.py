@@ -78,7 +78,7 @@ def _baseline(model_type, attention):
     """A recipe that works, its model, each case with its float32 and float64 results, and the
     error of each case that transformers itself cannot run."""
     failures = []
-    for recipe in tiny_models.attempts():
+    for recipe in tiny_models.attempts(model_type):
         try:
             own = tiny_models.build(model_type, attention, dropout=False, **recipe)
             cases = cases_for(own)

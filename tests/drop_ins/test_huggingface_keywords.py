@@ -11,6 +11,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import fasterattn
 
+SPARSE = tiny_models.CHOOSING_KEYS
+
 
 class OwnConfig(transformers.PreTrainedConfig):
     model_type = "own"
@@ -98,21 +100,22 @@ def test_weights_under_checkpointing_leave_the_gradients_right(model_type, reent
     torch.testing.assert_close(results(model), expected, rtol=1e-4, atol=1e-4)
 
 
-SPARSE = {
-    "deepseek_v32": {"num_key_value_heads": 4},
-    "glm_moe_dsa": {"num_key_value_heads": 4},
-    "minimax_m3_vl_text": {},
-}
-
-
 def keys_listed(kernel_calls):
     """For each call with indices, how many keys a row may keep."""
     problems = [problem for _, problem in kernel_calls if problem.indices is not None]
     return [problem.indices.shape[-1] * problem.index_block_size for problem in problems]
 
 
-@pytest.mark.parametrize("padding", [None, "left"])
 @pytest.mark.parametrize("model_type", SPARSE)
+@torch.no_grad()
+def test_the_sweeps_models_keep_fewer_keys_than_there_are(model_type, kernel_calls):
+    model = build(model_type, **SPARSE[model_type])
+    model(**tiny_models.text_inputs(model))
+    assert 0 < max(keys_listed(kernel_calls)) <= tiny_models.LENGTH // 2
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text"])
 def test_layers_that_choose_their_keys(model_type, padding, kernel_calls):
     model = build(model_type, **SPARSE[model_type])
     inputs = tiny_models.text_inputs(model, padding)
@@ -156,3 +159,14 @@ def test_a_keyword_that_the_models_own_attention_reads_is_refused():
     model(x, False, humidity=2.0)
     with pytest.raises(ValueError, match="OwnAttention passed temperature"):
         model(x, False, temperature=2.0)
+
+
+def test_indices_of_unclear_origin_are_refused():
+    model = build("llama")
+    with pytest.raises(ValueError, match="LlamaAttention passed indices"):
+        model(**tiny_models.text_inputs(model), indices=torch.zeros(2, 12, 1, dtype=torch.int32))
+    x = torch.randn(1, 2, 6, 8)
+    with pytest.raises(ValueError, match="Identity passed indices"):
+        ALL_ATTENTION_FUNCTIONS["fasterattn"](
+            torch.nn.Identity(), x, x, x, None, indices=torch.tensor([1, 3])
+        )

@@ -63,9 +63,31 @@ _HEADS = (
 )
 MODEL_TYPES = sorted({model_type for names in _HEADS for model_type in names})
 
+_UNGROUPED = {"num_key_value_heads": 4}
+_HYBRID = {"layer_types": ["linear_attention", "indexed_attention"]}
+_INDEXER = {name: _SIZES[name] for name in _SIZES if name.startswith("indexer_")}
+# Options for `build` that give each of these a layer which passes `indices` or `block_indices`.
+CHOOSING_KEYS = {
+    "axk2": _UNGROUPED,
+    "deepseek_v32": _UNGROUPED,
+    "dots3_note_text": _UNGROUPED,
+    "glm5_next_text": _UNGROUPED | _HYBRID | {"qk_rope_head_dim": 0},
+    "glm_moe_dsa": _UNGROUPED,
+    "hy_v4": _UNGROUPED,
+    "hy_v4_vl_text": _UNGROUPED | {"keep": _ROTARY_SIZES},
+    "minimax_m3_vl_text": {},
+    "mistral_large4_text": _UNGROUPED,
+    "qwen4_exp_text": _HYBRID | _INDEXER | {"indexer_n_heads": 4, "indexer_kv_heads": 1},
+    "qwen4_moe_text": _HYBRID,
+    "qwen4_text": _HYBRID,
+}
 
-def attempts():
+
+def attempts(model_type):
     """Options for `build` to try in turn, as no one recipe suits every architecture."""
+    if model_type in CHOOSING_KEYS:
+        yield CHOOSING_KEYS[model_type]
+        return
     for layers in (2, 4, None):  # a hybrid may need several to have one with attention
         yield {"layers": layers}
         yield {"layers": layers, "num_key_value_heads": 4}
