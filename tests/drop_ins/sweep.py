@@ -69,6 +69,8 @@ def _judge_both_ways(model_type, recipe, own, expected):
         return outcome, detail
     second, second_detail = _judge(converted, expected)
     has_run = {outcome, second} & {MATCHES, MATCHES_UNPACKED}
+    if has_run and outcome == REFUSED and detail.startswith("KeyError"):
+        return second, f"only by convert: {second_detail}"  # a part has a table of known names
     if second in (WRONG, CRASHED) or (has_run and outcome != second):
         return WRONG if second == WRONG else CRASHED, f"by convert: {second_detail}"
     return outcome, detail

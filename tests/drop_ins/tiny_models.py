@@ -85,9 +85,24 @@ CHOOSING_KEYS = {
 
 def attempts(model_type):
     """Options for `build` to try in turn, as no one recipe suits every architecture."""
-    if model_type in CHOOSING_KEYS:
-        yield CHOOSING_KEYS[model_type]
-        return
+    default, tried = transformers.CONFIG_MAPPING[model_type](), []
+    known = set(_setting_names(default.to_dict()))
+    for recipe in [CHOOSING_KEYS[model_type]] if model_type in CHOOSING_KEYS else _recipes():
+        sizes, forced = _sizes(**recipe)
+        effect = {name: (size, name in forced) for name, size in sizes.items() if name in known}
+        if effect not in tried:
+            tried.append(effect)
+            yield recipe
+
+
+def _setting_names(settings):
+    for name, setting in settings.items():
+        yield name
+        if isinstance(setting, dict):
+            yield from _setting_names(setting)
+
+
+def _recipes():
     for layers in (2, 4, None):  # a hybrid may need several to have one with attention
         yield {"layers": layers}
         yield {"layers": layers, "num_key_value_heads": 4}
@@ -101,15 +116,19 @@ def attempts(model_type):
     yield {"keep": tuple(_SIZES), "layers": None}
 
 
-def build(model_type, attention, layers=2, keep=(), dropout=True, **settings):
+def _sizes(layers=2, keep=(), **settings):
+    """What to set in a config, and the part that holds even where the default is no integer."""
+    sizes = _SIZES | (dict.fromkeys(_DEPTHS, layers) if layers else {}) | settings
+    return {name: size for name, size in sizes.items() if name not in keep}, settings
+
+
+def build(model_type, attention, dropout=True, **recipe):
     """The same weights for the same arguments, whatever the `attention`."""
     name = next(names[model_type] for names in _HEADS if model_type in names)
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
-    sizes = _SIZES | (dict.fromkeys(_DEPTHS, layers) if layers else {}) | settings
-    sizes = {name: size for name, size in sizes.items() if name not in keep}
 
     def construct():
-        config = _shrunk(transformers.CONFIG_MAPPING[model_type](), sizes, settings, dropout)
+        config = _shrunk(transformers.CONFIG_MAPPING[model_type](), *_sizes(**recipe), dropout)
         if name in _HEADS[2].values() and getattr(config, "is_decoder", None) is False:
             config.is_decoder = True
         return model_class._from_config(
