@@ -95,10 +95,12 @@ def attention_forward(
         if is_simple:
             output = attention(query, key, value, **options)
         else:
-            output, weights = _weights.attend_with_sinks(query, key, value, need_weights, **options)
+            output, weights = _weights.attend_with_sinks(
+                module, query, key, value, need_weights, **options
+            )
         output = output.transpose(1, 2).contiguous()
     if weights_aside:
-        weights = _weights.outside_checkpoint(query, key, value, options)
+        weights = _weights.outside_checkpoint(module, query, key, value, options)
     return output, weights
 
 

@@ -11,6 +11,9 @@ from fasterattn._core import checks
 from fasterattn._functional.attention import attention
 from fasterattn.huggingface._calls import running
 
+# These report their weights before the sinks take a share. No flag shows it; the sweep does.
+_WEIGHTS_BEFORE_SINKS = frozenset({"granite_swa", "granitemoe_swa"})
+
 
 def are_wanted() -> bool:
     """Whether the model wants weights from a layer that it has not told so."""
@@ -24,6 +27,7 @@ def are_wanted() -> bool:
 
 
 def attend_with_sinks(
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,9 +36,12 @@ def attend_with_sinks(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`attend`, but `sinks` may also be `[B, H, L, 1]`: one for each query, not each head."""
-    if sinks is None or sinks.dim() < 2:
+    model_type = getattr(getattr(module, "config", None), "model_type", None)
+    before_sinks = need_weights and model_type in _WEIGHTS_BEFORE_SINKS
+    if sinks is None or (sinks.dim() < 2 and not before_sinks):
         return attend(query, key, value, need_weights, sinks=sinks, **options)
     # A sink leaves the keys `sigmoid(lse - sink)` of the weight, so it can be applied after.
+    sinks = sinks.view(-1, 1, 1) if sinks.dim() < 2 else sinks
     checks.check_broadcasts("sinks", sinks.shape, (*query.shape[:3], 1))
     output, lse = attention(query, key, value, return_lse=True, **options)
     share = torch.sigmoid(lse[..., None] - sinks)
@@ -42,14 +49,15 @@ def attend_with_sinks(
         return (output * share).to(output.dtype), None
     output, weights = attend(query, key, value, True, **options)
     assert weights is not None
-    return (output * share).to(output.dtype), (weights * share).to(weights.dtype)
+    reported = weights if before_sinks else (weights * share).to(weights.dtype)
+    return (output * share).to(output.dtype), reported
 
 
 def outside_checkpoint(
-    query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> Tensor | None:
     """The weights before dropout. A checkpoint's second run may leave this out: it draws no random
     numbers, and keeps its own saved tensors."""
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         without_dropout = options | {"dropout_p": 0.0}
-        return attend_with_sinks(query, key, value, True, **without_dropout)[1]
+        return attend_with_sinks(module, query, key, value, True, **without_dropout)[1]

@@ -170,6 +170,7 @@ def test_convert_refuses_a_model_with_its_own_attention():
         ("pegasus_x", sweep.MATCHES_UNPACKED),  # claims flash attention, but its flags are wrong
         ("splinter", sweep.MATCHES),  # has no is_causal flag
         ("gemma4_text", sweep.MATCHES),  # drops queries unless the implementation is named sdpa
+        ("granite_swa", sweep.MATCHES),  # reports its weights before the sinks take their share
         ("vit", sweep.MATCHES),
     ],
 )
