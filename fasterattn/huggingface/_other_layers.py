@@ -27,11 +27,21 @@ def check_packable(model: PreTrainedModel, keywords: dict[str, Any]) -> None:
         advice = f"pass seq_idx too (the collator's return_seq_idx=True), or {_PAD}"
     elif not is_relative and _takes_no_positions(type(model)):
         reason, advice = "counts positions from the start of the row", _PAD
+    elif _has_two_directions(config, keywords):
+        reason, advice = "makes a causal mask for layers that are flagged as bidirectional", _PAD
     else:
         return
     raise ValueError(
         f"{config.model_type} {reason}, so fasterattn cannot apply cu_seq_lens_q; {advice}"
     )
+
+
+def _has_two_directions(config: Any, keywords: dict[str, Any]) -> bool:
+    """Whether a sequence alone would follow the layers' flag, and a packed one the model's mask."""
+    if config.model_type not in ("gemma", "gemma2", "paligemma"):
+        return False
+    is_told = any(keywords.get(name) is not None for name in ("attention_mask", "token_type_ids"))
+    return not is_told and bool(getattr(config, "text_config", config).use_bidirectional_attention)
 
 
 @torch.compiler.assume_constant_result

@@ -149,6 +149,7 @@ def test_a_packed_batch_compiles_to_one_graph(kernel_calls):
     [
         ("bart", "counts positions from the start of the row"),
         ("longt5", "mixes tokens outside its attention"),
+        ("paligemma", "makes a causal mask for layers that are flagged as bidirectional"),
         ("minimax_m3_vl_text", "chooses its keys without regard to cu_seq_lens_q"),
     ],
 )
