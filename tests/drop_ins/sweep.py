@@ -17,6 +17,7 @@ from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
+import numpy
 import torch
 import transformers
 from drop_ins import tiny_models
@@ -39,8 +40,9 @@ def check(model_type):
     """The outcome for one architecture, what it rests on, and why any case was dropped."""
     fasterattn.huggingface.register()
     outcome, detail, dropped = _check_against("eager", model_type)
-    # For a few, transformers' own two implementations disagree. SDPA is the one that users get.
-    if outcome == WRONG:
+    # For a few, transformers' own two implementations disagree. SDPA is the one that users get,
+    # but it has no weights to judge ours by.
+    if outcome == WRONG and not detail.removeprefix("by convert: ").startswith("weights"):
         second, second_detail, also_dropped = _check_against("sdpa", model_type)
         if second in (MATCHES, MATCHES_UNPACKED):
             return MATCHES_SDPA, detail, dropped | also_dropped
@@ -143,7 +145,7 @@ def _judge(make_model, expected):
             if result.shape != plain.shape:
                 return WRONG, f"{name}: shape {list(result.shape)}, not {list(plain.shape)}"
             if not (found := deviation(name, result, plain, exact, _FACTOR)).passes:
-                return WRONG, str(found)
+                return WRONG, f"{name}: {found}"
     if refusals:
         return MATCHES_UNPACKED, f"{len(refusals)} refused; {refusals[0]}"
     if kernel_ran():
@@ -168,6 +170,7 @@ def _is_refusal(error):
 
 def _run(case, model):
     torch.manual_seed(0)  # some models draw random masks even in eval
+    numpy.random.seed(0)  # and sound models draw theirs from here
     return case(model)
 
 
