@@ -1,17 +1,18 @@
 """`torch.nn.MultiheadAttention`, on fasterattn's kernels."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from fasterattn._adapters.blocking_masks import mask_and_bias
-from fasterattn._adapters.common import attend
+from fasterattn._adapters import multi_head, wrappers
 from fasterattn._core import checks
-from fasterattn._core.torch_internals import has_pre_hook
+from fasterattn._core.torch_internals import has_pre_hook, remove_pre_hook
 
 __all__ = ["MultiheadAttention"]
+
+# torch.fx keeps a module whole, as one node, if the instance's `__module__` is within torch.nn.
+_LEAF_FOR_FX = {"__module__": torch.nn.MultiheadAttention.__module__}
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -37,6 +38,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     """
 
     top_k: int | None
+    _was_torchs = True  # `convert` made it. Pickles of 0.1.0 do not say, and count as converted.
 
     def __init__(
         self,
@@ -58,7 +60,18 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn,
             kdim, vdim, batch_first, device, dtype,
         )  # fmt: skip
-        _adopt(self, None if top_k is None else checks.count("top_k", top_k, 1))
+        self.top_k = None if top_k is None else checks.count("top_k", top_k, 1)
+        self._was_torchs = False
+        _adopt(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, **_LEAF_FOR_FX})
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            "torch.jit.script cannot compile fasterattn's MultiheadAttention; use torch.compile, "
+            "torch.export or torch.jit.trace, or call fasterattn.revert(model) first"
+        )
 
     def forward(
         self,
@@ -76,88 +89,33 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if not (query is key is value and key_padding_mask is None and attn_mask is None):
                 raise ValueError("a nested query must also be the key and the value, with no masks")
             return self._forward_nested(query, need_weights, average_attn_weights, is_causal)
-        self._check_inputs(query, key, value)
-        batched = query.dim() == 3
-        query, key, value = (self._split_heads(x) for x in self._project(query, key, value))
-
-        # The hint stands in for the mask exactly where torch lets it.
-        causal = bool(is_causal) and (
-            attn_mask is None or (key_padding_mask is None and not need_weights)
+        stacked = self.in_proj_weight
+        in_weights = (
+            (stacked,)
+            if stacked is not None
+            else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         )
-        scores_shape = (*query.shape[:3], key.shape[2])
-        key, value = self._with_extra_keys(key, value)
-        mask, bias = mask_and_bias(
-            None if causal else attn_mask, key_padding_mask, query, scores_shape, key.shape[2]
-        )
-        output, weights = attend(
-            query, key, value, need_weights, self.dropout if self.training else 0.0,
-            mask=mask, bias=bias, causal=causal, query_offset=0, top_k=self.top_k,
+        layer = multi_head.Layer(
+            self.num_heads, in_weights, self.in_proj_bias, self.out_proj.weight, self.out_proj.bias,
+            self.bias_k, self.bias_v, self.add_zero_attn, self.dropout if self.training else 0.0,
+            self.top_k, self.batch_first,
+        )  # fmt: skip
+        return multi_head.forward(
+            layer, query, key, value, key_padding_mask,
+            need_weights, attn_mask, average_attn_weights, is_causal,
         )  # fmt: skip
 
-        if weights is not None:
-            weights = weights.mean(1) if average_attn_weights else weights
-            weights = weights if batched else weights.squeeze(0)
-        tokens = output.transpose(1, 2) if self.batch_first else output.permute(2, 0, 1, 3)
-        if not batched:
-            tokens = tokens.squeeze(0 if self.batch_first else 1)
-        output = functional.linear(tokens.flatten(-2), self.out_proj.weight, self.out_proj.bias)
-        return output, weights
+    def merge_masks(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, int | None]:
+        """As torch's. `TransformerEncoderLayer` calls it on the way to its own kernel."""
+        if self.top_k is not None and not has_pre_hook(self, _bar_fast_path):
+            raise ValueError(
+                "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
+                f"would ignore its top_k; call fasterattn.convert(model, top_k={self.top_k}) again"
+            )
+        return super().merge_masks(*arguments, **keywords)
 
     def extra_repr(self) -> str:
         return f"fasterattn, top_k={self.top_k}"
-
-    def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
-        inputs = (
-            ("query", query, self.embed_dim),
-            ("key", key, self.kdim),
-            ("value", value, self.vdim),
-        )
-        batch_axis = 0 if self.batch_first else 1
-        for name, x, features in inputs:
-            checks.check_tensor(name, x)
-            if x.dim() not in (2, 3) or x.shape[-1] != features:
-                axes = "batch, length" if self.batch_first else "length, batch"
-                raise ValueError(
-                    f"{name} has shape {list(x.shape)}, expected [{axes}, {features}] or "
-                    f"[length, {features}]"
-                )
-            if x.dim() != query.dim() or (
-                x.dim() == 3 and x.shape[batch_axis] != query.shape[batch_axis]
-            ):
-                raise ValueError(
-                    f"{name} has shape {list(x.shape)}, expected the rank and the batch size of "
-                    f"the query, {list(query.shape)} (batch_first is {self.batch_first})"
-                )
-
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        if self.in_proj_weight is not None and query is key is value:
-            return functional.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
-        weights: tuple[Tensor, ...] = (
-            self.in_proj_weight.chunk(3)
-            if self.in_proj_weight is not None
-            else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        )
-        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        return tuple(
-            functional.linear(x, weight, bias)
-            for x, weight, bias in zip((query, key, value), weights, biases, strict=True)
-        )
-
-    def _split_heads(self, projected: Tensor) -> Tensor:
-        """A `[B, H, length, head_dim]` view."""
-        heads = projected.view(*projected.shape[:-1], self.num_heads, self.head_dim)
-        if heads.dim() == 3:
-            return heads[None].transpose(1, 2)
-        return heads.transpose(1, 2) if self.batch_first else heads.permute(1, 2, 0, 3)
-
-    def _with_extra_keys(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if self.bias_k is not None and self.bias_v is not None:
-            shape = (key.shape[0], -1, -1, -1)
-            key = torch.cat([key, self._split_heads(self.bias_k).expand(shape)], 2)
-            value = torch.cat([value, self._split_heads(self.bias_v).expand(shape)], 2)
-        if self.add_zero_attn:
-            key, value = functional.pad(key, (0, 0, 0, 1)), functional.pad(value, (0, 0, 0, 1))
-        return key, value
 
     def _forward_nested(
         self, tokens: Tensor, need_weights: bool, average_attn_weights: bool, is_causal: bool
@@ -181,13 +139,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return torch.nested.as_nested_tensor(trimmed, layout=tokens.layout), weights
 
 
-def _adopt(module: torch.nn.MultiheadAttention, top_k: int | None) -> None:
+def _adopt(module: torch.nn.Module) -> None:
     """Makes torch's module one of ours in place, so that its parameters and hooks stay."""
     if not isinstance(module, MultiheadAttention):
-        module.__class__ = MultiheadAttention
-    module.top_k = top_k  # type: ignore[assignment]
+        wrappers.swap_base(module, torch.nn.MultiheadAttention, MultiheadAttention)
+    vars(module).update(_LEAF_FOR_FX)
     if not has_pre_hook(module, _bar_fast_path):
         module.register_forward_pre_hook(_bar_fast_path)
+
+
+def _hand_back(module: torch.nn.Module) -> None:
+    """Undoes `_adopt`."""
+    wrappers.swap_base(module, MultiheadAttention, torch.nn.MultiheadAttention)
+    remove_pre_hook(module, _bar_fast_path)
+    for name in ("top_k", *_LEAF_FOR_FX):
+        del vars(module)[name]
 
 
 def _bar_fast_path(module: torch.nn.Module, inputs: Any) -> None:

@@ -21,17 +21,15 @@ class Role(enum.Flag):
     POSITIONAL = enum.auto()  # depends on a query's place in a way that slicing the rows would lose
     SCALED_SCORES = enum.auto()  # changes the scores or meets them, after their scale is applied
     PER_SCORE = enum.auto()  # adds work to every score, even in a wholly visible tile
-    FAST_ROUTE = enum.auto()  # `cpu.forward_if_simple` honours it, or declines the call
     TORCH_SDPA = enum.auto()  # `backends.sdpa` expresses it
     BOOKKEEPING = enum.auto()  # changes how a result is reached, and not the result
 
 
-_OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.FAST_ROUTE | Role.TORCH_SDPA
+_OPERAND = Role.FULL_BATCH | Role.DIFFERENTIABLE | Role.TORCH_SDPA
 _LIMIT = Role.HIDES_KEYS | Role.TORCH_SDPA
 _BY_PLACE = _LIMIT | Role.POSITIONAL
 _CHANGES_SCORES = Role.SCALED_SCORES | Role.PER_SCORE
 _ADDED = _CHANGES_SCORES | Role.TORCH_SDPA
-_CHECKED_NUMBER = Role.FAST_ROUTE | Role.TORCH_SDPA
 
 
 class Problem(NamedTuple):
@@ -47,18 +45,18 @@ class Problem(NamedTuple):
     # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
     mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH]
     bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE]
-    # Both [H], contiguous, in the scores' dtype.
+    # Both [H], contiguous, in the scores' dtype. Slopes may also be [H, sequences], any strides.
     sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE]
     alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL]
     # int64 []; given exactly when dropout_p > 0.
     seed: Annotated[Tensor | None, Role.PER_SCORE | Role.READS_BATCH_INDEX | Role.TORCH_SDPA]
     left: Annotated[int | None, _BY_PLACE]  # keys visible before the query's position
     right: Annotated[int | None, _BY_PLACE]  # and after it; causal attention is 0
-    query_offset: Annotated[int, _CHECKED_NUMBER]
+    query_offset: Annotated[int, Role.TORCH_SDPA]
     top_k: Annotated[int | None, _CHANGES_SCORES]  # may exceed S
-    scale: Annotated[float | None, _CHECKED_NUMBER]  # read it through `score_scale`
+    scale: Annotated[float | None, Role.TORCH_SDPA]  # read it through `score_scale`
     softcap: Annotated[float | None, _CHANGES_SCORES]
-    dropout_p: Annotated[float, _CHECKED_NUMBER]
+    dropout_p: Annotated[float, Role.TORCH_SDPA]
 
     # A SparseMask, in place of `mask`: the visible tiles of each row of tiles, by rising column.
     # The offsets, int64 [B or 1, H or 1, ceil(L / TILE) + 1], point into the next two.
@@ -88,6 +86,14 @@ class Problem(NamedTuple):
     # Room in the statistics for each row's kept keys. It is an argument so that a graph's shapes
     # stay those that it was compiled with.
     saved_keys: Annotated[int | None, Role.BOOKKEEPING] = None
+
+    # A KV cache, for the forward pass alone, with no mask, bias or indices. The key and the value
+    # are then [pages, Hkv, page size, ...]. A sequence is a batch entry, or one of `query_starts`
+    # (`key_starts` is None), and is aligned bottom-right. Its row of the table, int32
+    # [sequences, n], lists its pages in order; its row of the ranges, int32 [sequences, 2], gives
+    # the first and the end of its keys along those pages. The values have not been checked.
+    page_table: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
+    key_ranges: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
 
     @property
     def score_scale(self) -> float:

@@ -5,6 +5,7 @@ Any release of torch may drop one. Calls then take a slower route to the same re
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -45,6 +46,20 @@ HAS_DISPATCH_INTERNALS = not MISSING
 may_autocast = _find("torch._C:_is_any_autocast_enabled", lambda: True)
 _assert_async = _find("torch:_assert_async")
 
+# Ways round the SDPA operator, which `activate` must close for top-k: the Python functions that
+# take a call of SDPA first, and the operators of the Transformer modules' fast path.
+SDPA_HANDLERS = (
+    "torch.nested._internal.ops.jagged_scaled_dot_product_attention",
+    "torch.nn.attention.bias.CausalBias._dispatch",
+)
+FAST_PATH_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+
+
+def run_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
 
 def is_unobserved() -> bool:
     """Whether it is certain that nothing is tracing or transforming the running call."""
@@ -58,8 +73,13 @@ def is_unobserved() -> bool:
     )
 
 
-def is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+def may_be_in_forward_mode() -> bool:
+    return not HAS_DISPATCH_INTERNALS or forward_ad._current_level >= 0 or _is_transforming()
+
+
+def forward_mode_enabled() -> contextlib.AbstractContextManager[object]:
+    """`torch.enable_grad` for tangents."""
+    return _set_forward_mode_enabled(True) if HAS_DISPATCH_INTERNALS else contextlib.nullcontext()
 
 
 def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
@@ -80,6 +100,11 @@ def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
     return run
 
 
+@run_while_tracing
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Raises unless `condition` holds, when a graph or a GPU gets there."""
     if _assert_async is not None:
@@ -93,6 +118,11 @@ def changes_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def is_filled_after_unpickling(tensor: Tensor) -> bool:
+    """Whether it comes from `torch.save`'s older format, whose data follow the whole pickle."""
+    return getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+
+
 def known_lengths(nested: Tensor) -> tuple[int | None, int | None]:
     """A jagged tensor's shortest and longest, if it has them at hand."""
     return getattr(nested, "_maybe_min_seqlen", None), getattr(nested, "_maybe_max_seqlen", None)
@@ -103,15 +133,16 @@ def is_ragged(nested: Tensor, axis: int) -> bool:
     return isinstance(nested.shape[axis], torch.SymInt) if known is None else known == axis
 
 
+def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """For a hook whose handle is lost, as in a pickled module. It stays if it cannot be found."""
+    hooks = getattr(module, "_forward_pre_hooks", {})
+    for number in [number for number, each in hooks.items() if each is hook]:
+        del hooks[number]
+
+
 def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
     """False if that is unknown."""
     return hook in getattr(module, "_forward_pre_hooks", {}).values()
-
-
-def run_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @contextlib.contextmanager
@@ -129,3 +160,30 @@ def overriding(op: Any, kernel: Callable[..., Any], keys: tuple[str, ...]) -> It
         getattr(library, "_destroy", lambda: None)()
         del library  # which has the same effect, unless something else holds it
         forget_dispatch()
+
+
+@contextlib.contextmanager
+def in_all_threads(config: Any, name: str, value: object) -> Iterator[None]:
+    """Sets one of the compiler's settings, to which an assignment holds in one thread only."""
+    entry = config._config[name]
+    before, forced_before = getattr(config, name), entry.env_value_force
+    entry.env_value_force = value
+    try:
+        yield
+    finally:
+        entry.env_value_force = forced_before
+        setattr(config, name, before)  # `config.patch` may have written the forced value back
+
+
+def without_pattern_matching() -> contextlib.AbstractContextManager[None]:
+    return in_all_threads(pkgutil.resolve_name("torch._inductor.config"), "pattern_matcher", False)
+
+
+def jagged_like(nested: Any, values: Tensor) -> Tensor:
+    """`values`, cut as `nested` is in axis 1. The public function refuses to be traced."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    shortest, longest = known_lengths(nested)
+    return nested_view_from_values_offsets_lengths(
+        values, nested.offsets(), nested.lengths(), min_seqlen=shortest, max_seqlen=longest
+    )

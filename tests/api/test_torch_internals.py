@@ -97,11 +97,19 @@ def test_calls_take_the_public_route_without(hidden):
             lambda backend: mapped(torch.stack([query, key]), bias, backend),
             through_autograd(loss),
             through_autograd(torch.compile(loss, fullgraph=True, backend="aot_eager")),
+            through_autograd(lambda *given: torch.func.grad(loss)(*given).mean()),
             autocast,
         ):
             torch.testing.assert_close(run("cpu"), run("reference"))
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jvp(lambda x: loss(x, bias, "cpu"), (query,), (key,))
+
+        def tangent(backend):
+            return torch.func.jvp(lambda x: loss(x, bias, backend), (query,), (key,))
+
+        if torch_internals.HAS_DISPATCH_INTERNALS:
+            torch.testing.assert_close(tangent("cpu"), tangent("reference"))
+        else:
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                tangent("cpu")
         with pytest.raises(RuntimeError, match="no"):
             torch_internals.assert_on_device(torch.tensor(False), "no")
         print("done")
