@@ -60,7 +60,7 @@ def watch_models() -> None:
         return name
 
     PreTrainedModel.get_correct_attn_implementation = choose_and_watch  # type: ignore[method-assign,assignment]
-    PreTrainedModel.__call__ = _watched(_call_module)
+    PreTrainedModel.__call__ = _watched(_call_module)  # type: ignore[method-assign]
 
 
 def _call_module(model: PreTrainedModel, /, *arguments: Any, **keywords: Any) -> Any:

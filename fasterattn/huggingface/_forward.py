@@ -45,7 +45,8 @@ def attention_forward(
         checks.check_tensor("attention_mask", mask)
         if not mask.is_floating_point():
             raise TypeError(f"attention_mask must be bool or additive here, got {mask.dtype}")
-        mask, bias = None, mask if bias is None else bias + mask
+        bias = mask if bias is None else bias + mask
+        mask = None
     needs_flag = attention_mask is None and query.shape[2] > 1  # a tensor under torch.jit.trace
     selection = module.__dict__.get(TOP_K_ATTRIBUTE)  # a module is slow to find nothing by getattr
     options: dict[str, Any] = {
@@ -76,7 +77,7 @@ def attention_forward(
     is_told = cu_seq_lens_q is not None or cu_seq_lens_k is not None
     if offsets := (cu_seq_lens_q, cu_seq_lens_k) if is_told else running.call.offsets:
         causal = _is_causal(module, is_causal)
-        packing = _packed.describe(query, key, *offsets, causal, sliding_window)
+        packing = _packed.describe(query, key, offsets[0], offsets[1], causal, sliding_window)
         if "indices" in options:
             _packed_checks.require_own_keys(packing, options, module)
         elif not is_told and may_run_again():

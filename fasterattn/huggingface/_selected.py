@@ -15,7 +15,7 @@ def by_key(module: torch.nn.Module, indices: Any, query: Tensor, key: Tensor) ->
 
     A batch may have a key of this name too. The shape and the layer's code must agree on which.
     """
-    shape = indices.shape if isinstance(indices, Tensor) else ()
+    shape = list(indices.shape) if isinstance(indices, Tensor) else []
     lists_keys = len(shape) in (3, 4) and shape[-2] == query.shape[2]
     if lists_keys == only_passes_on(type(module), "indices"):
         raise refusal(module, "indices")

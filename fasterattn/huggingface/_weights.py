@@ -59,5 +59,5 @@ def outside_checkpoint(
     """The weights before dropout. A checkpoint's second run may leave this out: it draws no random
     numbers, and keeps its own saved tensors."""
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        without_dropout = options | {"dropout_p": 0.0}
+        without_dropout: dict[str, Any] = options | {"dropout_p": 0.0}
         return attend_with_sinks(module, query, key, value, True, **without_dropout)[1]
