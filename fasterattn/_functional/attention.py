@@ -125,8 +125,8 @@ def attention(
             return routes.run(routes.OUTPUT, query, key, value, backend, options)[0]
         output, lse = routes.run(routes.OUTPUT_AND_LSE, query, key, value, backend, options)
     except REFUSALS:  # as `leaf` would, but with no call in between
-        options |= {"return_lse": return_lse, "backend": backend}
-        if (proxy := recorded(attention, query, key, value, **options)) is None:
+        keywords = {**options, "return_lse": return_lse, "backend": backend}
+        if (proxy := recorded(attention, query, key, value, **keywords)) is None:
             raise
         return proxy
     return output, lse

@@ -131,7 +131,10 @@ def run(
     else:
         route = wanted.function
 
+    results: Sequence[Tensor]
     if not is_plain and sharding.is_sharded(problem):
+        if wanted is WEIGHTS:  # its value gets no gradient, which `redistribute` cannot pass back
+            problem = problem._replace(value=problem.value.detach())
         results = sharding.on_each_shard(partial(over_batch_axes, partial(route, name)), problem)
     elif problem.query is query and query.dim() == 4:
         return route(name, problem)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from fasterattn._core.problem import Problem, Role, fields_with
 
@@ -55,7 +55,7 @@ def on_each_shard(run: Callable[[Problem], Sequence[Tensor]], problem: Problem) 
         fields["seed"] = fields["seed"] + _shard_number(mesh, axes)
 
     def whole(result: Tensor) -> Tensor:
-        shape = (*problem.query.shape[: head_axis + 1], *result.shape[head_axis + 1 :])
+        shape = Size((*problem.query.shape[: head_axis + 1], *result.shape[head_axis + 1 :]))
         split = placements("query", problem.query, Replicate())
         strides = result.new_empty(shape, device="meta").stride()
         return DTensor.from_local(result.contiguous(), mesh, split, shape=shape, stride=strides)

@@ -90,7 +90,7 @@ def part_of(problem: Problem, block: Block) -> Problem:
     mask = None
     for other in _masks(problem, block, fields["query"]):
         mask = other if mask is None else mask & other
-    absent = {"bias": None, "sinks": None, "alibi_slopes": None}
+    absent: dict[str, Any] = {"bias": None, "sinks": None, "alibi_slopes": None}
     return Problem(
         **absent | fields, mask=mask, seed=None, left=problem.left, right=problem.right,
         query_offset=block.query_offset, top_k=problem.top_k, scale=problem.scale,

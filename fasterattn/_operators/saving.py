@@ -30,9 +30,9 @@ with torch.inference_mode(False):
 
 
 def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
-    ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
+    fields: list[Any] = [None, None, None, *problem[_OPERANDS:]]
+    ctx.fields, tensors = fields, [*problem[:3]]
     ctx.places = places = []
-    tensors = [*problem[:_OPERANDS]]
     for place in _OPTIONS:
         if (option := fields[place]) is not None:
             tensors.append(_lasting(Problem._fields[place], option, problem))
@@ -89,7 +89,7 @@ def _is_worth_copying(option: Tensor, problem: Problem) -> bool:
     stays_compact = not option.requires_grad and is_plain((option,))
     size = (unexpanded(option) if stays_compact else option).numel()
     return (size <= _MOST_COPIED_ELEMENTS) is True or (
-        size <= sum(operand.numel() for operand in problem[:_OPERANDS])
+        size <= sum(operand.numel() for operand in problem[:3])
     ) is True
 
 
