@@ -30,12 +30,12 @@ with torch.inference_mode(False):
 
 
 def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
-    ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
+    fields: list[Any] = [None, None, None, *problem[_OPERANDS:]]
+    ctx.fields, tensors = fields, [*problem[:3]]
     ctx.places = places = []
-    tensors = [*problem[:_OPERANDS]]
     for place in _OPTIONS:
         if (option := fields[place]) is not None:
-            tensors.append(lasting(Problem._fields[place], option, problem[:_OPERANDS]))
+            tensors.append(lasting(Problem._fields[place], option, problem[:3]))
             places.append(place)
             fields[place] = None
     ctx.save_for_backward(*tensors, *others)
