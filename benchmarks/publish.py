@@ -1,14 +1,19 @@
-"""Writes the figures of benchmarks/results/ into the docs: tables between markers, and the plot."""
+"""Writes the figures of benchmarks/results/ into the docs: tables between markers, and the plot.
+
+The suites in any runs that are named as arguments first replace the stored ones.
+"""
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import fasterattn
 from fasterattn._bench.peers import OWN_DENSE
-from fasterattn._bench.report import Result, by_case, describe_shape, describe_time
+from fasterattn._bench.report import Result, by_case, describe_shape, describe_time, to_json
 
 ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "benchmarks/results"
 PAGES = ("README.md", "docs/performance.md", "docs/choosing-k.md", "docs/appendix/benchmarks.md")
 HEADLINES = (
     "dense-forward-4x12x512x64",
@@ -17,13 +22,25 @@ HEADLINES = (
     "window-of-256-1x4x4096x64",
     "dense-forward-backward-4x12x512x64",
     "dropout-forward-backward-4x12x512x64",
-    "top-10-forward-1x8x2048x64",
-    "top-32-forward-1x4x4096x64",
+)
+TOP_K_HEADLINES = (
+    "k-32-1x4x4096x64",
+    "k-10-1x8x2048x64",
+    "k-32-forward-backward-1x4x4096x64",
+    "64-indices-1x1x16384x64",
 )
 
 
+def store(run: Path) -> None:
+    """A file for each suite, so that each keeps the environment that it was measured in."""
+    content = json.loads(run.read_text())
+    for suite in {result["suite"] for result in content["results"]}:
+        results = [result for result in content["results"] if result["suite"] == suite]
+        (STORED / f"cpu-{suite}.json").write_text(to_json(results, content["environment"]))
+
+
 def load() -> list[Result]:
-    files = sorted((ROOT / "benchmarks/results").glob("cpu*.json"))
+    files = sorted(STORED.glob("cpu-*.json"))
     return [result for file in files for result in json.loads(file.read_text())["results"]]
 
 
@@ -54,9 +71,8 @@ def table(results: list[Result], peers: list[str] | None = None) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def headlines(results: list[Result]) -> str:
-    chosen = [result for case in HEADLINES for result in results if result["case"] == case]
-    return table(chosen, ["sdpa", "textbook", OWN_DENSE])
+def headlines(results: list[Result], cases: tuple[str, ...], peers: list[str]) -> str:
+    return table([result for case in cases for result in results if result["case"] == case], peers)
 
 
 def losses(results: list[Result]) -> str:
@@ -69,7 +85,9 @@ def losses(results: list[Result]) -> str:
 def with_figures(page: str, results: list[Result]) -> str:
     def block(found: re.Match[str]) -> str:
         if found[2] == "headlines":
-            return found[1] + headlines(results)
+            return found[1] + headlines(results, HEADLINES, ["sdpa", "textbook"])
+        if found[2] == "top-k-headlines":
+            return found[1] + headlines(results, TOP_K_HEADLINES, [OWN_DENSE, "sdpa", "textbook"])
         if found[2] == "losses":
             return found[1] + losses(results)
         return found[1] + table([result for result in results if result["suite"] == found[2]])
@@ -78,6 +96,8 @@ def with_figures(page: str, results: list[Result]) -> str:
 
 
 if __name__ == "__main__":
+    for run in sys.argv[1:]:
+        store(Path(run))
     results = load()
     for page in PAGES:
         (ROOT / page).write_text(with_figures((ROOT / page).read_text(), results))

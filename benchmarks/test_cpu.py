@@ -10,7 +10,16 @@ from fasterattn._bench.case import OURS
 from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 
-SECONDS_EACH = {"core": 12, "avx2": 4, "sweep": 2, "scaling": 3, "models": 45}  # or else 8
+SECONDS_EACH = {
+    "core": 12,
+    "avx2": 4,
+    "sweep": 2,
+    "scaling": 3,
+    "models": 30,
+    "top-k": 4,
+    "calls": 4,
+    "derivatives": 4,
+}  # or else 8
 
 CASES = [
     pytest.param(

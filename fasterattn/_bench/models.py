@@ -83,7 +83,8 @@ def fill_from_smollm2(*operands: Tensor) -> None:
 
 @functools.cache
 def _smollm2_activations() -> tuple[Tensor, ...]:
-    name, seen = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    seen: list[Tensor] = []
     model = _load("AutoModel", name, "sdpa").float()
     del model.layers[len(model.layers) // 2 + 1 :]
 

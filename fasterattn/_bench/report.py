@@ -1,6 +1,7 @@
 """Benchmark results as a table and as JSON."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from rich import box
@@ -14,9 +15,10 @@ Result = dict[str, Any]
 _CEILING_NOTE = "Ceiling: share of the multiply-add or memory limit. "
 
 
-def to_json(results: list[Result]) -> str:
+def to_json(results: list[Result], measured_in: Mapping[str, object] | None = None) -> str:
     """With a result to a line, which keeps files short and their diffs readable."""
-    head = strict_json.to_json({"format_version": FORMAT_VERSION, "environment": environment()})
+    facts = environment() if measured_in is None else measured_in
+    head = strict_json.to_json({"format_version": FORMAT_VERSION, "environment": facts})
     lines = ",\n".join(strict_json.to_json(result) for result in results)
     return f'{head[:-1]}, "results": [\n{lines}\n]}}\n'
 

@@ -1,5 +1,7 @@
 """The C++ kernels: this module allocates their results and meets their few preconditions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -68,7 +70,7 @@ def _start_unused_rows(problem: Problem, statistics: Tensor, rows: slice) -> Non
 
 
 def forward_if_simple(
-    query: object, key: object, value: object, options: dict[str, object]
+    query: object, key: object, value: object, options: dict[str, Any]
 ) -> Tensor | SimpleCall | None:
     """The fast route, on unchecked arguments; None if they need a closer look.
 
@@ -81,7 +83,7 @@ def forward_if_simple(
     result = extension.forward_if_simple(
         (query, key, value, mask, bias), numbers, torch.is_grad_enabled(), torch.get_num_threads()
     )
-    return (*result, mask, bias, numbers) if type(result) is tuple else result
+    return (*result, mask, bias, numbers) if isinstance(result, tuple) else result
 
 
 def backward_if_simple(

@@ -55,7 +55,9 @@ def test_tables_show_the_stored_results():
 
 def test_the_appendix_has_every_suite_that_is_not_plotted():
     publish = runpy.run_path(str(ROOT / "benchmarks/publish.py"))
-    shown = re.findall(r"<!-- results: (\w+)", (ROOT / "docs/appendix/benchmarks.md").read_text())
+    shown = re.findall(
+        r"<!-- results: ([\w-]+)", (ROOT / "docs/appendix/benchmarks.md").read_text()
+    )
     assert {*shown, "scaling"} == {result["suite"] for result in publish["load"]()}
 
 
