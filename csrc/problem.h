@@ -16,6 +16,10 @@ constexpr Index kUnbounded = Index{1} << 61;
 constexpr Index ceil_div(Index count, Index unit) { return (count + unit - 1) / unit; }
 constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit) * unit; }
 
+// The screen leaves about 1.5 k candidates, each of which costs what five keys of a whole tile do.
+// Few keys do not repay its work for each row.
+constexpr Index fewest_screened_keys(Index top_k) { return 12 * (top_k > 32 ? top_k : 32); }
+
 enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
 
 constexpr bool is_floating(Dtype dtype) {

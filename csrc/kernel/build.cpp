@@ -25,6 +25,7 @@ void top_k_indices(const Problem& problem, const Results& results, MakeScreen ma
 }
 
 void weights(const Problem& problem, const Results& results) {
+  if (problem.index_block_size) return run_row_pass<ListedWeightsWorker>(problem, results, nullptr);
   run_row_pass<WeightsWorker>(problem, results, nullptr);
 }
 

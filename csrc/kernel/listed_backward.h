@@ -3,8 +3,8 @@
 //
 // The rows that share a key head are taken a segment at a time. First each row recomputes its
 // softmax, sums dQ, and leaves W and dS for each of its keys as entries. Then the entries are
-// sorted by key, and each key sums its dK and dV. No two threads write one place, and no sum's
-// order depends on the threads.
+// sorted by key, and each key sums its dK and dV. No two threads write one place, and the order
+// of every sum is fixed by the thread count.
 #pragma once
 
 #include <optional>

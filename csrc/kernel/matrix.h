@@ -21,11 +21,14 @@ struct Matrix {
   Real* operator[](Index row) const { return data + row * stride; }
 };
 
-inline Matrix take_matrix(Scratch& scratch, Index rows, Index width) {
-  // Rows that are a multiple of 512 bytes apart would use only some of the cache's sets.
+// Rows that are a multiple of 512 bytes apart would use only some of the cache's sets.
+constexpr Index stride_for(Index width) {
   constexpr Index kLine = kCacheLine / sizeof(Real);
-  const Index stride = padded(width) + (padded(width) % (8 * kLine) == 0 ? kLine : 0);
-  return {scratch.take<Real>(rows * stride), stride};
+  return padded(width) + (padded(width) % (8 * kLine) == 0 ? kLine : 0);
+}
+
+inline Matrix take_matrix(Scratch& scratch, Index rows, Index width) {
+  return {scratch.take<Real>(rows * stride_for(width)), stride_for(width)};
 }
 
 inline void fill(Real* row, Index width, Real value) {

@@ -19,11 +19,8 @@ inline Index longest_chain_for(const Sequence& sequence, Index width, Dtype dtyp
   return few_and_wide && bytes_of(dtype) == sizeof(Real) ? 32 : 256;
 }
 
-// The screen leaves about 1.5 k candidates, each of which costs what five keys of a whole tile do.
-// Few keys do not repay its work for each row.
 inline bool repays_screen(const Problem& problem, Index keys) {
-  constexpr Index kLeastKeys = 384, kLeastKeysForEachKept = 12;
-  return keys >= larger(kLeastKeys, problem.top_k * kLeastKeysForEachKept);
+  return keys >= fewest_screened_keys(problem.top_k);
 }
 
 // A candidate must get the very score that its tile would give. So where there may be candidates,

@@ -16,15 +16,7 @@ struct RowPass {
   const Results& results;
   const MakeScreen make_screen;
   const Visibility visibility{problem};
-  const ForwardSchedule schedule{problem, {1, strip_rows(problem)}, false};
-
-  // Fewer rows repay transposing the keys less well, but bound each thread's scratch.
-  static int strip_rows(const Problem& problem) {
-    constexpr Index kMostScores = 2 << 20;
-    int rows = kTile;
-    while (rows > 8 && rows * problem.keys() > kMostScores) rows /= 2;
-    return rows;
-  }
+  const ForwardSchedule schedule{problem, {1, kTile, true}, false};
 };
 
 // Scores the strip of one task against all of its visible tiles.
@@ -34,13 +26,13 @@ class StripScores {
       : pass_(pass),
         scorer_(pass.problem, scratch, prefetcher_),
         queries_(scratch, pass.schedule.shape().rows, pass.problem.features()),
-        scores_(
-            take_matrix(scratch, pass.schedule.shape().rows, round_up(pass.problem.keys(), kTile))),
+        scores_{scratch.take<Real>(most_scores(pass)), 0},
         columns_(scratch.take<Index>(ceil_div(pass.problem.keys(), kTile))) {}
 
   const Strip& start(Index task) {
     pass_.schedule.describe(task, block_);
     queries_.load(pass_.problem.query, block_.strips[0]);
+    scores_.stride = stride_for(block_.strips[0].sequence.columns() * kTile);
     return block_.strips[0];
   }
 
@@ -65,11 +57,17 @@ class StripScores {
   ScoreRow row(int r) const { return {scores_[r], columns_, tiles_}; }
 
  private:
+  // Of any one sequence, with the padding of its rows.
+  static Index most_scores(const RowPass& pass) {
+    const Index keys = pass.problem.keys(), rows = pass.schedule.shape().rows;
+    return smaller(rows * keys, larger(kMostScores, kFewestWholeRows * keys)) + rows * 2 * kTile;
+  }
+
   const RowPass& pass_;
   Prefetcher prefetcher_{pass_.problem};
   Scorer scorer_;
   StripRows queries_;
-  const Matrix scores_;
+  Matrix scores_;
   Index* const columns_;
   Index tiles_ = 0;
   Block block_;

@@ -31,6 +31,12 @@ BlockShape shrink_to_share(const Problem& problem, BlockShape shape) {
 
 }  // namespace
 
+int whole_rows(Index keys) {
+  int rows = kTile;
+  while (rows > kFewestWholeRows && rows * keys > kMostScores) rows /= 2;
+  return rows;
+}
+
 int useful_threads(const Problem& problem) {
   // Reading a key costs as much as using it for a few rows.
   const double rows = static_cast<double>(problem.queries()) * problem.group() + kFewRows;
@@ -43,7 +49,7 @@ int useful_threads(const Problem& problem) {
 ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys)
     : problem_(problem),
       shape_(shrink_to_fit(problem, shrink_to_share(problem, limit))),
-      strip_rows_(limit.rows),
+      limit_(limit),
       may_split_keys_(may_split_keys && !problem.query_starts),
       common_cut_(cut(problem.queries(), problem.keys())) {
   const Index sequences = sequence_count(problem);
@@ -63,7 +69,7 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, bool 
 }
 
 ForwardSchedule::Cut ForwardSchedule::cut(Index queries, Index keys) const {
-  const Strips strips(problem_, queries, strip_rows_);
+  const Strips strips(problem_, queries, limit_.holds_whole_rows ? whole_rows(keys) : limit_.rows);
   if (!may_split_keys_ || strips.count() != 1) {
     return {strips, ceil_div(strips.count(), shape_.strips), 1, kUnbounded};
   }

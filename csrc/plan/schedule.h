@@ -9,8 +9,15 @@ namespace fasterattn {
 // The largest block that a kernel's scratch holds.
 struct BlockShape {
   int strips;
-  int rows;  // of one strip
+  int rows;                       // of one strip
+  bool holds_whole_rows = false;  // of scores, so that long sequences get fewer: see `whole_rows`
 };
+
+// The rows of a strip that holds all its scores. Fewer repay transposing the keys less well, but
+// bound each thread's scratch.
+constexpr Index kMostScores = 2 << 20;
+constexpr int kFewestWholeRows = 8;
+int whole_rows(Index keys);
 
 // Each task is one block, and owns that block's rows of the output.
 class ForwardSchedule {
@@ -41,7 +48,7 @@ class ForwardSchedule {
 
   const Problem& problem_;
   BlockShape shape_;
-  int strip_rows_;
+  BlockShape limit_;
   bool may_split_keys_;
   Cut common_cut_;  // of every sequence, unless their lengths differ
   Index tasks_ = 0;

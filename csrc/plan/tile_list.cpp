@@ -15,7 +15,7 @@ constexpr Index kLeastParallelElements = 1 << 17;
 // What a tile's elements have shown so far.
 struct Evidence {
   bool hides_all = true, changes_none = true;
-  float ceiling = -std::numeric_limits<float>::max();  // 0 once the tile cannot be faint
+  float ceiling = -std::numeric_limits<float>::max();  // as in Tile
 
   bool is_settled() const { return !hides_all && !changes_none && ceiling == 0; }
 };

@@ -18,7 +18,7 @@ constexpr float kFaint = -8192;
 struct Tile {
   Index column;  // kUnbounded if there is none
   std::int32_t kind;
-  float ceiling = 0;  // of a faint tile's elements, which is negative; 0 for any other tile
+  float ceiling = 0;  // minus a power of two that no element exceeds if it is faint; or else 0
 };
 
 class TileList {

@@ -59,8 +59,10 @@ Problem problem_of(const py::tuple& fields, int threads) {
   problem.left = number(Field::left, kUnbounded);
   problem.right = number(Field::right, kUnbounded);
   problem.query_offset = number(Field::query_offset, Index{0});
-  const Index top_k = number(Field::top_k, kUnbounded);
-  problem.top_k = top_k < problem.keys() * problem.page_table.size[1] ? top_k : 0;
+  // A k that keeps every key is dense, unless that would let other sequences choose the kernel.
+  const Index top_k = std::min<Index>(number(Field::top_k, Index{0}), Index{1} << 31);
+  const bool lengths_differ = problem.query_starts || problem.key_ranges;
+  problem.top_k = top_k < problem.keys() || lengths_differ ? top_k : 0;
   problem.scale = number(Field::scale, default_scale(problem));
   problem.softcap = number(Field::softcap, 0.0);
   if (const View seed = view_of(field(Field::seed))) {
@@ -128,6 +130,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", instruction_set);
   module.def("set_instruction_set", set_instruction_set);
   module.def("has_screen", has_screen);
+  module.def("fewest_screened_keys", fewest_screened_keys);
   module.def("scale_screen_margin", scale_screen_margin);
   module.def("poison_scratch", poison_scratch);
 }

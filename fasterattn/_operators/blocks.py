@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasterattn._core.indices import listed_keys
+from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem
 from fasterattn._core.tile_bits import tiles_to_dense
 
@@ -71,7 +71,7 @@ def blocks(problem: Problem, samples: int) -> Iterator[Block]:
             position = rows.start + problem.query_offset
             if problem.query_starts is not None:
                 position += all_keys.stop - all_rows.stop
-            keys = _within_window(problem, all_keys, position, rows.stop - rows.start)
+            keys = _keys_of(problem, all_keys, position, rows.stop - rows.start)
             matrices = room // ((rows.stop - rows.start) * max(keys.stop - keys.start, 1))
             for entries, groups in itertools.product(
                 _evenly(range(batch), matrices // key_heads), _evenly(range(key_heads), matrices)
@@ -81,7 +81,7 @@ def blocks(problem: Problem, samples: int) -> Iterator[Block]:
 
 
 def part_of(problem: Problem, block: Block) -> Problem:
-    """The block as a problem with no dropout, in which only `mask` and the window hide keys."""
+    """The block as a problem with no dropout, in which there is no SparseMask or packing."""
     fields: dict[str, Any] = {
         name: block.cut(tensor, axes)
         for name, axes in (*AXES.items(), ("alibi_slopes", AXES["sinks"]))
@@ -90,11 +90,14 @@ def part_of(problem: Problem, block: Block) -> Problem:
     mask = None
     for other in _masks(problem, block, fields["query"]):
         mask = other if mask is None else mask & other
+    if problem.indices is not None:
+        heads = "heads" if problem.indices.shape[1] == problem.query.shape[1] else "key_heads"
+        fields["indices"] = block.cut(problem.indices, ("batch", heads, "rows", None))
     absent: dict[str, Any] = {"bias": None, "sinks": None, "alibi_slopes": None}
     return Problem(
         **absent | fields, mask=mask, seed=None, left=problem.left, right=problem.right,
         query_offset=block.query_offset, top_k=problem.top_k, scale=problem.scale,
-        softcap=problem.softcap, dropout_p=0.0,
+        softcap=problem.softcap, dropout_p=0.0, index_block_size=problem.index_block_size,
     )  # fmt: skip
 
 
@@ -106,10 +109,6 @@ def _masks(problem: Problem, block: Block, query: Tensor) -> Iterator[Tensor]:
         rows = torch.arange(block.rows.start, block.rows.stop, device=query.device)
         size = problem.query.shape[2], problem.key.shape[2]
         yield tiles_to_dense(offsets, *problem.tiles()[1:], size, rows)[..., block.keys]
-    if problem.indices is not None:
-        heads = "heads" if problem.indices.shape[1] == problem.query.shape[1] else "key_heads"
-        indices = block.cut(problem.indices, ("batch", heads, "rows", None))
-        yield listed_keys(problem._replace(query=query, indices=indices))[..., block.keys]
 
 
 def _sequences(problem: Problem) -> list[tuple[range, range]]:
@@ -125,10 +124,21 @@ def _sequences(problem: Problem) -> list[tuple[range, range]]:
     ]
 
 
-def _within_window(problem: Problem, keys: range, position: int, rows: int) -> slice:
+def _keys_of(problem: Problem, keys: range, position: int, rows: int) -> slice:
+    """Those that the window leaves the rows, and more if the backend's selection needs them."""
+    if problem.indices is not None:  # which count from the first key
+        return slice(keys.start, keys.stop)
     start = keys.start if problem.left is None else max(keys.start, position - problem.left)
     stop = keys.stop if problem.right is None else min(keys.stop, position + rows + problem.right)
-    return slice(start, stop) if start < stop else slice(0, 0)
+    if start >= stop:
+        return slice(0, 0)
+    if problem.top_k is not None and problem.query.is_cpu:
+        # The CPU kernels sum in another order if there are enough keys to screen.
+        enough = extension.fewest_screened_keys(min(problem.top_k, len(keys)))
+        if stop - start < enough <= len(keys):
+            start = min(start, keys.stop - enough)
+            stop = start + enough
+    return slice(start, stop)
 
 
 def _evenly(whole: range, most: int) -> list[slice]:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.extension import extension
-from fasterattn._core.indices import with_indices_as_mask
 from fasterattn._core.problem import (
     Gradients,
     Problem,
@@ -94,7 +93,6 @@ def backward_if_simple(
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:
-    problem = with_indices_as_mask(problem)
     result, statistics = empty_weights(problem), empty_statistics(problem)
     key = with_adjacent_features(problem.key)
     extension.weights(

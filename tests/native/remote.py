@@ -94,8 +94,9 @@ class Server:
 
     def options(self, problem):
         sides = [UNBOUNDED if side is None else side for side in (problem.left, problem.right)]
-        pages = 1 if problem.page_table is None else problem.page_table.shape[1]
-        top_k = problem.top_k if (problem.top_k or UNBOUNDED) < pages * problem.key.shape[2] else 0
+        top_k = min(problem.top_k or 0, 2**31)
+        if problem.query_starts is None and problem.key_ranges is None:
+            top_k *= top_k < problem.key.shape[2]
         seed = 0 if problem.seed is None else int(problem.seed)
         return struct.pack(
             "8q4d", self.chosen, THREADS, *sides, problem.query_offset, top_k,

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.inputs import DTYPES, dtype_name, operands
+from support.inputs import DTYPES, dtype_name, offsets, operands
 
 import fasterattn
 
@@ -101,3 +101,40 @@ def test_backward_keeps_the_keys_that_forward_kept(target, dtype, queries):
     )[0, 0]
     weights.backward(torch.eye(queries, 100).to(weights))
     assert torch.equal(value.grad[:, :queries].T > 0, weights > 0)
+
+
+def nearly_tied(queries, keys):
+    """Scores so close that any other order of summing would keep other keys."""
+    query, key, value = operands(queries, keys, heads=1, size=64)
+    return query, key[:, :, :1] + 1e-6 * key, value
+
+
+@pytest.mark.parametrize("name", ["window", "causal", "indices"])
+def test_forward_mode_keeps_the_keys_that_forward_kept(target, name):
+    target.require(large=True)
+    query, key, value = target.place(nearly_tied(600, 600))
+    options = {
+        "window": {"window": (100, 0)},
+        "causal": {"causal": True},
+        "indices": {"indices": torch.arange(600, device=target.device).expand(600, -1)},
+    }[name]
+    if name == "indices" and target.backend == "triton":
+        pytest.skip("its weights rank by the tiles' scores")
+
+    def attend(value):
+        return fasterattn.attention(query, key, value, top_k=16, backend=target.backend, **options)
+
+    torch.testing.assert_close(*torch.func.jvp(attend, (value,), (value,)))
+
+
+@pytest.mark.parametrize(("length", "top_k", "others"), [(300, 50, 33_000), (100, 128, 100)])
+def test_a_packed_sequence_has_the_same_bits_beside_others(target, length, top_k, others):
+    if target.backend != "cpu":
+        pytest.skip("only the CPU promises this")
+    packed = [x[0].transpose(0, 1) for x in operands(length + others, heads=1)]
+
+    def first(*lengths):
+        starts, tokens = offsets(*lengths), (x[: sum(lengths)] for x in packed)
+        return fasterattn.varlen_attention(*tokens, starts, starts, top_k=top_k, window=(90, 0))
+
+    assert torch.equal(first(length, others)[:length], first(length))
