@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fasterattn import _released, layers
+from fasterattn import flash_attn as flash_attn  # not in __all__: it would hide FlashAttention's
 from fasterattn import nn as nn  # not in __all__: a star import would hide torch.nn
 from fasterattn._adapters.activate import activate, deactivate
 from fasterattn._adapters.sdpa import scaled_dot_product_attention

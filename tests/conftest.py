@@ -45,7 +45,7 @@ class Target(NamedTuple):
     def place(self, x):
         """`x` on the target's device, with its strides."""
         if isinstance(x, tuple):
-            return tuple(self.place(item) for item in x)
+            return getattr(x, "_make", tuple)(self.place(item) for item in x)
         if self.device == "cpu" or not hasattr(x, "to"):
             return x
         if not isinstance(x, torch.Tensor):

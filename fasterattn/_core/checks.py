@@ -22,6 +22,10 @@ LEARNED_SLOPES = (
     "alibi_slopes requires a gradient, and none is computed for it: detach it, or pass learned "
     "slopes through bias"
 )
+NO_CACHE_DERIVATIVE = (
+    "attention on a KV cache (flash_attn_with_kvcache, or a block_table) has no derivatives: "
+    "train with flash_attn_func, or with flash_attn_varlen_func and no block_table"
+)
 _FOR_FLEX_MASKS = (
     "; for a FlexAttention mask, pass SparseMask.from_mask_mod(mask_mod, batch, heads, queries, "
     "keys) as the mask of fasterattn.attention"
@@ -52,11 +56,21 @@ def check_floating(name: str, tensor: Tensor, advice: str = "") -> None:
         )
 
 
-def check_broadcasts(name: str, shape: Sequence[int], scores_shape: Sequence[int]) -> None:
-    fits = len(shape) <= len(scores_shape)
-    for size, wanted in zip(reversed(shape), reversed(scores_shape), strict=False):
+def check_integers(name: str, tensor: Any, device: torch.device) -> None:
+    check_tensor(name, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+
+
+def _broadcasts(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    fits = len(shape) <= len(whole)
+    for size, wanted in zip(reversed(shape), reversed(whole), strict=False):
         fits = fits and (size == wanted or size == 1)
-    if not fits:
+    return fits
+
+
+def check_broadcasts(name: str, shape: Sequence[int], scores_shape: Sequence[int]) -> None:
+    if not _broadcasts(shape, scores_shape):
         raise ValueError(
             f"{name} has shape {list(shape)}, which does not broadcast to the scores' shape, "
             f"{list(scores_shape)}"
@@ -122,9 +136,13 @@ def flag(name: str, value: Any) -> bool:
     return held
 
 
+def is_pair(value: Any) -> bool:
+    is_listed = isinstance(value, tuple | list)
+    return (is_listed or (held_numbers.is_holder(value) and value.ndim == 1)) and len(value) == 2
+
+
 def window_sides(window: Any) -> tuple[int | None, int | None]:
-    is_listed = isinstance(window, tuple | list)
-    if not (is_listed or (held_numbers.is_holder(window) and window.ndim == 1)) or len(window) != 2:
+    if not is_pair(window):
         raise TypeError(f"window must be a pair (left, right) of ints or None, got {window!r}")
     left, right = window
     return (
@@ -144,6 +162,42 @@ def per_head(name: str, tensor: Any, heads: int, query: Tensor) -> Tensor:
     return tensor.to(score_dtype(query.dtype)).contiguous()
 
 
+def slopes(tensor: Any, sequences: Sequence[int], query: Tensor) -> Tensor:
+    """ALiBi's, as a `Problem` holds them: [H], or [H, *sequences]. `query` is [..., H, L, E]."""
+    check_tensor("alibi_slopes", tensor, query.device)
+    check_floating("alibi_slopes", tensor)
+    heads, shape = query.shape[-3], tensor.shape
+    if not (shape and shape[-1] == heads and _broadcasts(shape[:-1], sequences)):
+        raise ValueError(
+            f"alibi_slopes has shape {list(shape)}, expected one value per query head, [{heads}], "
+            f"or those for each sequence, {[*sequences, heads]}"
+        )
+    if tensor.requires_grad:
+        raise ValueError(LEARNED_SLOPES)
+    tensor = tensor.to(score_dtype(query.dtype))
+    if len(shape) == 1:
+        return tensor.contiguous()
+    if tensor.numel() <= heads:  # one row serves all, or there is no sequence to serve
+        return tensor.flatten(0, -2).sum(0)
+    return tensor.expand(*sequences, heads).movedim(-1, 0)
+
+
+def check_offsets(name: str, starts: Any, device: torch.device) -> None:
+    check_integers(name, starts, device)
+    if starts.dim() != 1 or starts.shape[0] == 0:
+        raise ValueError(f"{name} has shape {list(starts.shape)}, expected [sequences + 1]")
+
+
+def check_offset_pair(cu_seqlens_q: Any, cu_seqlens_k: Any, device: torch.device) -> None:
+    check_offsets("cu_seqlens_q", cu_seqlens_q, device)
+    check_offsets("cu_seqlens_k", cu_seqlens_k, device)
+    if cu_seqlens_q.shape != cu_seqlens_k.shape:
+        raise ValueError(
+            f"cu_seqlens_k has {len(cu_seqlens_k)} offsets, expected as many as cu_seqlens_q, "
+            f"{len(cu_seqlens_q)}"
+        )
+
+
 def check_offset_values(name: str, starts: Tensor, tokens: int, longest: int | None) -> None:
     """Reads `starts`, so it is for backends on which that costs no synchronisation."""
     values = starts.tolist()
@@ -154,17 +208,26 @@ def check_offset_values(name: str, starts: Tensor, tokens: int, longest: int | N
             raise ValueError(
                 f"cu_seqlens_{name} must not decrease, got {start} then {stop} at index {at}"
             )
-        if longest is not None and stop - start > longest:
-            raise ValueError(
-                f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} holds a sequence of "
-                f"{stop - start} tokens"
-            )
+        if longest is not None:
+            _check_longest(name, stop - start, longest)
     if values[-1] > tokens:
         raise ValueError(f"cu_seqlens_{name} ends at {values[-1]}, past the {tokens} packed tokens")
 
 
+def _check_longest(name: str, length: int, longest: int) -> None:
+    if length > longest:
+        raise ValueError(
+            f"max_seqlen_{name} is {longest}, but cu_seqlens_{name} holds a sequence of "
+            f"{length} tokens"
+        )
+
+
 def check_sequences(problem: Problem) -> None:
-    if problem.query_starts is None or problem.key_starts is None:
+    if problem.query_starts is None:
         return
     check_offset_values("q", problem.query_starts, problem.query.shape[2], problem.max_queries)
-    check_offset_values("k", problem.key_starts, problem.key.shape[2], problem.max_keys)
+    if problem.key_starts is not None:
+        check_offset_values("k", problem.key_starts, problem.key.shape[2], problem.max_keys)
+    elif problem.key_ranges is not None and problem.max_keys is not None:
+        longest = max(problem.key_ranges.diff().flatten().tolist(), default=0)
+        _check_longest("k", longest, problem.max_keys)

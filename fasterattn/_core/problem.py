@@ -47,7 +47,8 @@ class Problem(NamedTuple):
     # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
     mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH]
     bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE]
-    # Both [H], contiguous, in the scores' dtype. Slopes may also be [H, sequences], any strides.
+    # Both [H], contiguous, in the scores' dtype. Slopes may also be [H, sequences], any strides;
+    # until several batch axes are folded into one, the sequences lie along as many.
     sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE]
     alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL]
     # int64 []; given exactly when dropout_p > 0.
@@ -89,9 +90,9 @@ class Problem(NamedTuple):
     # stay those that it was compiled with.
     saved_keys: Annotated[int | None, Role.BOOKKEEPING] = None
 
-    # A KV cache, for the forward pass alone, with no mask, bias or indices. The key and the value
-    # are then [pages, Hkv, page size, ...]. A sequence is a batch entry, or one of `query_starts`
-    # (`key_starts` is None), and is aligned bottom-right. Its row of the table, int32
+    # A KV cache, for the forward pass alone, with no mask, bias, indices or dropout. The key and
+    # the value are then [pages, Hkv, page size, ...]. A sequence is aligned bottom-right, and
+    # is a batch entry or one of `query_starts` (`key_starts` is None). Its row of the table, int32
     # [sequences, n], lists its pages in order; its row of the ranges, int32 [sequences, 2], gives
     # the first and the end of its keys along those pages. The values have not been checked.
     page_table: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
@@ -120,6 +121,14 @@ def fields_with(roles: Role) -> tuple[str, ...]:
 
 def any_is_set(problem: Problem, names: tuple[str, ...]) -> bool:
     return any(getattr(problem, name) is not None for name in names)
+
+
+def most_keys(problem: Problem) -> int:
+    """A bound on the keys of one sequence, found without reading any tensor."""
+    room = problem.key.shape[-2]
+    if problem.page_table is not None:
+        room = room * problem.page_table.shape[1]
+    return room if problem.max_keys is None else torch.sym_min(problem.max_keys, room)
 
 
 class Saved(NamedTuple):

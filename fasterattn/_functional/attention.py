@@ -105,7 +105,8 @@ def attention(
         index_block_size: With a size `b`, the entry `i` lists the keys `i * b` to `i * b + b - 1`.
         scale: Multiplies the dot products; `1 / sqrt(E)` by default.
         softcap: Squash the scaled dot products to `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[H]`. Subtract `slope * distance` from each score.
+        alibi_slopes: `[H]`, or `[..., H]` with batch axes that broadcast. Subtract
+            `slope * distance` from each score.
         sinks: `[H]`. One more logit in each softmax denominator, with no value.
         dropout_p: The probability of dropping a weight. Applies whenever it is not 0.
         return_lse: Also return the log of each softmax denominator, `[..., H, L]`.
@@ -166,6 +167,7 @@ def varlen_attention(
         cu_seqlens_k: The same for keys and values.
         max_seqlen_q: A bound on one sequence's queries; the token total by default.
         max_seqlen_k: The same for keys. A tight bound saves work and scratch on a GPU.
+        alibi_slopes: `[H]` or `[sequences, H]`.
 
     Returns:
         The output `[query tokens, H, Ev]`; or that and the log-sum-exp `[query tokens, H]`.

@@ -28,8 +28,16 @@ def over_batch_axes(
     folded: dict[str, Any] = {
         name: tensor.flatten(0, len(batch) - 1) for name, tensor in fields.items()
     }
+    if (slopes := _slopes_by_batch(problem)) is not None:
+        folded["alibi_slopes"] = slopes.flatten(1)
     results = run(problem._replace(**folded))
     return [result.unflatten(0, batch) for result in results]
+
+
+def _slopes_by_batch(problem: Problem) -> Tensor | None:
+    """[H, *batch], if the slopes differ among the batch entries."""
+    slopes = problem.alibi_slopes
+    return slopes if slopes is not None and slopes.dim() > 1 else None
 
 
 def _folds(tensor: Tensor, batch: torch.Size) -> bool:
@@ -49,6 +57,8 @@ def _slice_by_slice(
     batch = problem.query.shape[:-3]
     axis = 0 if batch[0] <= batch[-1] else len(batch) - 1
     slices = {name: tensor.unbind(axis) for name, tensor in fields.items()}
+    if (slopes := _slopes_by_batch(problem)) is not None:
+        slices["alibi_slopes"] = slopes.unbind(1 + axis)
     results = []
     for index in range(batch[axis]):
         part: dict[str, Any] = {name: parts[index % len(parts)] for name, parts in slices.items()}

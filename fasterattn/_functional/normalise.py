@@ -23,6 +23,19 @@ class Packing(NamedTuple):
     max_seqlen_k: Any = None
 
 
+class Cache(NamedTuple):
+    """The fields of a `Problem` that make its key and value a KV cache.
+
+    Whoever makes one has checked the types and shapes of these, and of the operands.
+    """
+
+    page_table: Tensor
+    key_ranges: Tensor
+    query_starts: Tensor | None = None
+    max_queries: int | None = None
+    max_keys: int | None = None
+
+
 def describe(
     query: Tensor,
     key: Tensor,
@@ -42,18 +55,24 @@ def describe(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     packing: Packing | None = None,
+    cache: Cache | None = None,
     rows: Any = None,
 ) -> Problem:
     """The problem, with all operands at one rank: 4, or more if there are several batch axes."""
-    query, key, value = _operands(query, key, value)
+    if cache is None:  # autocast would copy a cache
+        query, key, value = _operands(query, key, value)
     left, right = (None, None) if window is None else checks.window_sides(window)
     if causal is not False and checks.flag("causal", causal):
         right = 0
+    if packing is not None:
+        checks.check_offset_pair(packing.cu_seqlens_q, packing.cu_seqlens_k, query.device)
     if alibi_slopes is not None:
-        alibi_slopes = _alibi_slopes(alibi_slopes, query)
+        alibi_slopes = checks.slopes(alibi_slopes, _sequences(query, packing, cache), query)
     if query_offset is not None:
         query_offset = _offset(query_offset)
-    elif packing is None and (left is not None or right is not None or alibi_slopes is not None):
+    elif (left is not None or right is not None or alibi_slopes is not None) and (
+        packing is None and cache is None
+    ):
         _check_aligned(query.shape[-2], key.shape[-2])
     seed = None
     may_drop = type(dropout_p) not in _PLAIN_NUMBERS or dropout_p != 0.0
@@ -85,6 +104,8 @@ def describe(
         problem = _with_indices(problem, indices, index_block_size)
     if packing is not None:
         problem = _with_sequences(problem, packing)
+    if cache is not None:
+        problem = problem._replace(**cache._asdict())
     return problem if rows is None else select_rows(problem, rows)
 
 
@@ -95,9 +116,7 @@ def _with_indices(problem: Problem, indices: Any, index_block_size: Any) -> Prob
             raise ValueError(f"index_block_size is {block_size}, but there are no indices")
         return problem
     query = problem.query
-    checks.check_tensor("indices", indices, query.device)
-    if indices.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"indices must be int32 or int64, got {indices.dtype}")
+    checks.check_integers("indices", indices, query.device)
     *batch, heads, rows, _ = query.shape
     key_heads, shape = problem.key.shape[-3], indices.shape
     fits = 2 <= len(shape) <= query.dim() and shape[-2] == rows
@@ -115,17 +134,6 @@ def _with_indices(problem: Problem, indices: Any, index_block_size: Any) -> Prob
 
 def _with_sequences(problem: Problem, packing: Packing) -> Problem:
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packing
-    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        checks.check_tensor(name, starts, problem.query.device)
-        if starts.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be int32 or int64, got {starts.dtype}")
-        if starts.dim() != 1 or starts.shape[0] == 0:
-            raise ValueError(f"{name} has shape {list(starts.shape)}, expected [sequences + 1]")
-    if cu_seqlens_q.shape != cu_seqlens_k.shape:
-        raise ValueError(
-            f"cu_seqlens_k has {len(cu_seqlens_k)} offsets, expected as many as cu_seqlens_q, "
-            f"{len(cu_seqlens_q)}"
-        )
     return problem._replace(
         query_starts=cu_seqlens_q.long().contiguous(),
         key_starts=cu_seqlens_k.long().contiguous(),
@@ -257,11 +265,11 @@ def _bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return _per_score("bias", bias, query, key)
 
 
-def _alibi_slopes(alibi_slopes: Tensor, query: Tensor) -> Tensor:
-    slopes = checks.per_head("alibi_slopes", alibi_slopes, query.shape[-3], query)
-    if alibi_slopes.requires_grad:
-        raise ValueError(checks.LEARNED_SLOPES)
-    return slopes
+def _sequences(query: Tensor, packing: Packing | None, cache: Cache | None) -> tuple[int, ...]:
+    """The sizes of the axes along which the sequences lie."""
+    if cache is not None:
+        return (cache.page_table.shape[0],)
+    return query.shape[:-3] if packing is None else (packing.cu_seqlens_q.shape[0] - 1,)
 
 
 def _offset(query_offset: Any) -> int:

@@ -32,7 +32,8 @@ def select_rows(problem: Problem, rows: Any) -> Problem:
     if problem.right is not None:
         mask = _both(mask, key_positions <= positions + problem.right)
     if problem.alibi_slopes is not None:
-        penalty = problem.alibi_slopes[:, None, None] * (key_positions - positions).abs()
+        slopes = problem.alibi_slopes.movedim(0, -1)[..., None, None]
+        penalty = slopes * (key_positions - positions).abs()
         bias = -penalty if bias is None else bias - penalty
     expressed: dict[str, Any] = dict.fromkeys(_EXPRESSED)
     listed = None if problem.indices is None else problem.indices[..., indices, :]

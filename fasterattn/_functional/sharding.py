@@ -10,11 +10,11 @@ from fasterattn._core.problem import Problem, Role, fields_with
 
 _MODULE = "torch.distributed.tensor"  # slow to import, and loaded already if there is a DTensor
 _BATCHED = fields_with(Role.FULL_BATCH | Role.BROADCAST_BATCH)  # the heads follow their batch axes
-_PER_HEAD = ("sinks", "alibi_slopes")
+_PER_HEAD = ("sinks", "alibi_slopes")  # any batch axes follow the heads
 
 
-def is_sharded(problem: Problem) -> bool:
-    return _MODULE in sys.modules and len(_distributed(problem)) > 0
+def is_sharded(arguments: tuple[Any, ...]) -> bool:
+    return _MODULE in sys.modules and len(_distributed(arguments)) > 0
 
 
 def on_each_shard(run: Callable[[Problem], Sequence[Tensor]], problem: Problem) -> list[Tensor]:
@@ -34,7 +34,9 @@ def on_each_shard(run: Callable[[Problem], Sequence[Tensor]], problem: Problem) 
                 return Replicate()
             if name in _BATCHED and tensor.shape[axis] != 1:
                 return Shard(axis)
-            return Shard(0) if name in _PER_HEAD and axis == head_axis else otherwise
+            if name in _PER_HEAD and axis == head_axis:
+                return Shard(0)
+            return Shard(1 + axis) if name in _PER_HEAD and tensor.dim() > 1 else otherwise
 
         return [placement(axis) for axis in axes]
 
@@ -63,10 +65,10 @@ def on_each_shard(run: Callable[[Problem], Sequence[Tensor]], problem: Problem) 
     return [whole(result) for result in run(problem._replace(**fields))]
 
 
-def _distributed(problem: Problem) -> list[Any]:
+def _distributed(arguments: tuple[Any, ...]) -> list[Any]:
     from torch.distributed.tensor import DTensor
 
-    return [field for field in problem if isinstance(field, DTensor)]
+    return [field for field in arguments if isinstance(field, DTensor)]
 
 
 def _mesh_of(problem: Problem) -> Any:

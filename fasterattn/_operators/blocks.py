@@ -42,6 +42,7 @@ class Block(NamedTuple):
     key_heads: slice
     rows: slice
     keys: slice
+    sequences: slice  # the batch entries again, or else one packed sequence
     query_offset: int  # the first row's position, counted from the first of these keys
 
     def cut(self, tensor: Tensor, axes: tuple[str | None, ...]) -> Tensor:
@@ -64,7 +65,7 @@ def blocks(problem: Problem, samples: int) -> Iterator[Block]:
         return
     group = heads // key_heads
     room = (_SCORES_ON_CPU if problem.query.is_cpu else _SCORES_ON_GPU) // (samples * group)
-    for all_rows, all_keys in _sequences(problem):
+    for sequence, (all_rows, all_keys) in enumerate(_sequences(problem)):
         rows_of_one = room // max(len(all_keys), 1)
         most_rows = max(min(rows_of_one, _USUAL_ROWS), rows_of_one // (batch * key_heads))
         for rows in _evenly(all_rows, max(most_rows, _FEWEST_ROWS)):
@@ -77,16 +78,22 @@ def blocks(problem: Problem, samples: int) -> Iterator[Block]:
                 _evenly(range(batch), matrices // key_heads), _evenly(range(key_heads), matrices)
             ):
                 members = slice(groups.start * group, groups.stop * group)
-                yield Block(entries, members, groups, rows, keys, position - keys.start)
+                which = entries
+                if problem.query_starts is not None:  # rows past the last one count as part of it
+                    own = min(sequence, len(problem.query_starts) - 2)
+                    which = slice(own, own + 1)
+                yield Block(entries, members, groups, rows, keys, which, position - keys.start)
 
 
 def part_of(problem: Problem, block: Block) -> Problem:
     """The block as a problem with no dropout, in which only `mask` and the window hide keys."""
     fields: dict[str, Any] = {
         name: block.cut(tensor, axes)
-        for name, axes in (*AXES.items(), ("alibi_slopes", AXES["sinks"]))
+        for name, axes in AXES.items()
         if (tensor := getattr(problem, name, None)) is not None
     }
+    if (slopes := problem.alibi_slopes) is not None:
+        fields["alibi_slopes"] = block.cut(slopes, ("heads", "sequences")[: slopes.dim()])
     mask = None
     for other in _masks(problem, block, fields["query"]):
         mask = other if mask is None else mask & other

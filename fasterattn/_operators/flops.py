@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import Problem
+from fasterattn._core.problem import Problem, most_keys
 from fasterattn._operators import library
 
 _COUNTER = "torch.utils.flop_counter"
@@ -80,13 +80,15 @@ def _derivative(backend: str, steps: str, *arguments: Any, **_: Any) -> int:
 def _pairs(problem: Problem) -> tuple[int, int]:
     """How many pairs of a query and a key are scored, and how many of those are kept."""
     *matrices, queries, _ = problem.query.shape
-    sequences = [(queries, problem.key.shape[-2])]
-    if problem.query_starts is not None and problem.key_starts is not None:
-        if is_plain((problem.query_starts, problem.key_starts)):
-            lengths = problem.query_starts.diff().tolist(), problem.key_starts.diff().tolist()
-            sequences = list(zip(*lengths, strict=True))
-        elif problem.max_keys is not None:
-            sequences = [(queries, torch.sym_min(problem.max_keys, problem.key.shape[-2]))]
+    sequences = [(queries, most_keys(problem))]
+    key_bounds = problem.key_starts if problem.key_ranges is None else problem.key_ranges
+    if key_bounds is not None and is_plain((problem.query_starts, key_bounds)):
+        key_counts = key_bounds.diff().flatten().tolist()
+        if problem.query_starts is None:
+            matrices, row_counts = matrices[1:], [queries] * len(key_counts)
+        else:
+            row_counts = problem.query_starts.diff().tolist()
+        sequences = list(zip(row_counts, key_counts, strict=True))
     scored = kept = 0
     for rows, keys in sequences:
         if problem.indices is not None and problem.index_block_size is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn._core.checks import LEARNED_SLOPES
+from fasterattn._core.checks import LEARNED_SLOPES, NO_CACHE_DERIVATIVE
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._operators import library, saving
 from fasterattn._operators.blocks import AXES
@@ -34,6 +34,8 @@ def derivative(
     backend: str, problem: Problem, steps: str, directions: Tensors, wanted: Sequence[bool]
 ) -> Tensors:
     """The `wanted` results of the derivative that `steps` name; see `recompute`."""
+    if problem.page_table is not None:
+        raise NotImplementedError(NO_CACHE_DERIVATIVE)
     given = [x is not None for x in directions]
     if not any(given) or not any(wanted):
         return [None] * len(wanted)

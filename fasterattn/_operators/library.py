@@ -152,6 +152,26 @@ def top_k_indices_for_onnx(backend: str, *fields: Any) -> Tensor:
     return onnx.top_k_indices(Problem(*fields))
 
 
+def register(
+    name: str,
+    arguments: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    results: int = 1,
+) -> Any:
+    """Any operator of ours, whether or not it takes a `Problem`."""
+    qualified = f"fasterattn::{name}"
+    torch.library.define(
+        qualified,
+        f"({arguments}) -> ({', '.join(['Tensor'] * results)})",
+        # The results' strides follow the operands', so a compiler must not change those.
+        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    )
+    torch.library.register_kernel(qualified, None, kernel)
+    torch.library.register_fake(qualified, fake)
+    return getattr(torch.ops.fasterattn, name).default
+
+
 def define(
     name: str,
     required: list[str],
@@ -161,23 +181,14 @@ def define(
     vmap_rule: Callable[..., Any] = call_mapped,
 ) -> Any:
     """`vmap_rule` takes the arguments of `call_mapped`."""
-    qualified, arguments = f"fasterattn::{name}", ["str backend", *required, *_OPTIONAL_FIELDS]
-    torch.library.define(
-        qualified,
-        f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})",
-        # The results' strides follow the operands', so a compiler must not change those.
-        tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
-    )
-    op = getattr(torch.ops.fasterattn, name).default
-    torch.library.register_kernel(qualified, None, kernel)
-    torch.library.register_fake(qualified, fake)
-
+    arguments = ["str backend", *required, *_OPTIONAL_FIELDS]
+    op = register(name, ", ".join(arguments), kernel, fake, results)
     names = [argument.split()[1].removesuffix("=None") for argument in arguments]
 
     def mapped(info: Any, dims: tuple[int | None, ...], *given: Any) -> Any:
         return vmap_rule(op, names, info.batch_size, dims, given)
 
-    torch.library.register_vmap(qualified, mapped)
+    torch.library.register_vmap(op, mapped)
     return op
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._core.checks import NO_CACHE_DERIVATIVE
 from fasterattn._core.eager import is_plain
 from fasterattn._core.problem import FIELD_TYPES, Problem, Role, fields_with
 from fasterattn._core.strides import span_of, unexpanded
@@ -30,6 +31,8 @@ with torch.inference_mode(False):
 
 
 def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
+    if problem.page_table is not None:
+        raise NotImplementedError(NO_CACHE_DERIVATIVE)
     ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
     ctx.places = places = []
     tensors = [*problem[:_OPERANDS]]

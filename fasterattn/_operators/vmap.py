@@ -30,6 +30,8 @@ def call_mapped(
     def folds(name: str) -> bool:
         if name in _FULL_BATCH or not isinstance(given[name], Tensor):
             return True
+        if name == "alibi_slopes" and given[name].dim() > 1:  # a column for each batch entry
+            return False
         if name in _BROADCASTING:
             return mapped[name].shape[1] == batch if name in mapped else len(given[name]) == 1
         return name not in mapped and name not in _READING_THE_INDEX

@@ -19,6 +19,7 @@ _WORD_BITS = [1 << bit for bit in range(TILE - 1)] + [-(1 << (TILE - 1))]
 
 def attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. Dropout is the runtime's, not our hash."""
+    problem = reference.without_cache(problem)
     with reference.without_autocast(problem.query):
         weights, lse = _softmax(_kept_scores(problem), problem.sinks)
         if problem.seed is not None:

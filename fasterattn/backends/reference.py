@@ -9,7 +9,7 @@ from torch import Tensor
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.dropout import dropout_factors
 from fasterattn._core.indices import PADDING, listed_keys
-from fasterattn._core.problem import Problem, score_dtype
+from fasterattn._core.problem import Problem, most_keys, score_dtype
 from fasterattn._core.tile_bits import tiles_to_dense
 from fasterattn._core.torch_internals import assert_on_device
 
@@ -19,6 +19,7 @@ def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tenso
 
     All arithmetic is in `dtype`, by default that of the scores.
     """
+    problem = without_cache(problem)
     with without_autocast(problem.query):
         kept = keep_top_k(scores(problem, dtype), problem.top_k)
         sinks = None if problem.sinks is None else problem.sinks.to(kept.dtype)
@@ -65,9 +66,76 @@ def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def alibi_penalty(problem: Problem) -> Tensor:
-    """[H, L, S]."""
-    assert problem.alibi_slopes is not None
-    return problem.alibi_slopes[:, None, None] * distances(problem)[0].abs()
+    """[H, L, S] or [B, H, L, S]."""
+    return _slope_of_each_row(problem) * distances(problem)[0].abs()
+
+
+def _slope_of_each_row(problem: Problem) -> Tensor:
+    """Broadcasts to the scores."""
+    slopes = problem.alibi_slopes
+    assert slopes is not None
+    if slopes.dim() == 1 or problem.query_starts is None:
+        return slopes.movedim(0, -1)[..., None, None]
+    return slopes[:, _sequence_of_each_row(problem).clamp(max=slopes.shape[1] - 1)]
+
+
+def _sequence_of_each_row(problem: Problem) -> Tensor:
+    """[L, 1], of packed queries. Those past the last sequence get the number of sequences."""
+    assert problem.query_starts is not None
+    rows = torch.arange(problem.query.shape[2], device=problem.query.device)
+    return (rows[:, None] >= problem.query_starts[1:]).sum(1, keepdim=True)
+
+
+def without_cache(problem: Problem) -> Problem:
+    """The same problem on a copy of each sequence's keys, its positions in the mask and the bias.
+
+    It reads no tensor's values. A sequence with a bad range or page gives NaN.
+    """
+    if problem.page_table is None:
+        return problem
+    key, value, counts, is_bad = _gathered(problem)
+    sequences, _, longest, _ = key.shape
+    rows = torch.arange(problem.query.shape[2], device=key.device)[:, None]
+    keys = torch.arange(longest, device=key.device)
+    if (starts := problem.query_starts) is None:
+        counts, is_bad = counts[:, None, None, None], is_bad[:, None, None, None]
+        row_ends, is_own = rows.shape[0], rows.new_ones((), dtype=torch.bool)
+    else:
+        _assert_offsets("q", starts, rows.shape[0], problem.max_queries)
+        key, value = (x.transpose(0, 1).flatten(1, 2)[None] for x in (key, value))
+        owner = torch.arange(sequences, device=key.device)[:, None].expand(-1, longest).flatten()
+        keys, counts, is_bad = keys.repeat(sequences), counts[owner], is_bad[owner]
+        row_ends, is_own = starts[owner + 1], _sequence_of_each_row(problem) == owner
+    distance = (keys - counts) - (rows - row_ends)
+    seen = is_own & (is_bad | _within_window(problem, distance, keys < counts))
+    bias = None if problem.alibi_slopes is None else -_slope_of_each_row(problem) * distance.abs()
+    return Problem(
+        problem.query, key, value, seen, bias, problem.sinks, None, None, left=None, right=None,
+        query_offset=0, top_k=problem.top_k, scale=problem.scale, softcap=problem.softcap,
+        dropout_p=0.0,
+    )  # fmt: skip
+
+
+def _gathered(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Keys and values [sequences, Hkv, S, ...], 0 past their count; the counts; which are bad."""
+    table, ranges = problem.page_table, problem.key_ranges
+    assert table is not None and ranges is not None
+    pages, _, page_size, _ = problem.key.shape
+    room, longest = table.shape[1] * page_size, most_keys(problem) if pages else 0
+    first, end = ranges.long().unbind(1)
+    places = first[:, None] + torch.arange(longest, device=table.device)
+    is_used = places < end[:, None]
+    places = places.clamp(0, room - 1)
+    page = table.gather(1, places // page_size).long()
+    is_bad = (first < 0) | (first > end) | (end > room) | (end - first > longest)
+    is_bad = is_bad | (is_used & ((page < 0) | (page >= pages))).any(1)
+    key, value = (
+        x.transpose(1, 2)[page.clamp(0, pages - 1), places % page_size]
+        .masked_fill(~is_used[..., None, None] | is_bad[:, None, None, None], 0)
+        .transpose(1, 2)
+        for x in (problem.key, problem.value)
+    )
+    return key.masked_fill(is_bad[:, None, None, None], math.nan), value, end - first, is_bad
 
 
 def visible(problem: Problem) -> Tensor | None:
@@ -80,12 +148,14 @@ def visible(problem: Problem) -> Tensor | None:
         seen = tiles if seen is None else seen & tiles
     if problem.left is None and problem.right is None and problem.query_starts is None:
         return seen
-    distance, near = distances(problem)
-    if problem.left is not None:
-        near = near & (distance >= -problem.left)
-    if problem.right is not None:
-        near = near & (distance <= problem.right)
+    near = _within_window(problem, *distances(problem))
     return near if seen is None else seen & near
+
+
+def _within_window(problem: Problem, distance: Tensor, seen: Tensor) -> Tensor:
+    if problem.left is not None:
+        seen = seen & (distance >= -problem.left)
+    return seen if problem.right is None else seen & (distance <= problem.right)
 
 
 def keep_top_k(scores: Tensor, top_k: int | None) -> Tensor:

@@ -35,6 +35,7 @@ def lacks(problem: Problem) -> str | None:
 
 def attention(problem: Problem) -> Tensor:
     """The output of a problem that SDPA `lacks` nothing for. Dropout is torch's, not our hash."""
+    problem = reference.without_cache(problem)
     if any(operand.numel() == 0 for operand in problem[:3]):
         return reference.attention(problem)[0]
     problem, causal = _without_plain_limits(problem)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.problem import Problem, Role, fields_with, score_dtype
+from fasterattn._functional import routes
 from fasterattn._functional.attention import attention, varlen_attention
 from fasterattn._functional.normalise import Packing, describe
 from fasterattn._functional.row_selection import select_rows
@@ -70,7 +71,8 @@ def compare(
     """How far `attention` at rank 4 is from the definition, in its results and their gradients.
 
     With `top_k`, rows whose k-th and next scores are within rounding are left out, unless the
-    caller says that the inputs give `exact_scores`. `cu_seqlens=(q, k)` tests a packed batch.
+    caller says that the inputs give `exact_scores`. `cu_seqlens=(q, k)` tests a packed batch,
+    and `cache`, a `Cache`, a KV cache.
     A call with no `return_lse` takes other routes: one with `gradients`, and one without.
     """
     given = {"query": query, "key": key, "value": value, **options}
@@ -167,6 +169,10 @@ def _seeded(run: Callable[[], Any]) -> Any:
 def _run(backend: str | None, given: dict[str, Any], return_lse: bool) -> Sequence[Tensor]:
     """The output, and the lse if it is asked for."""
     options: dict[str, Any] = given | {"return_lse": return_lse, "backend": backend}
+    if "cache" in given:
+        query, key, value = (options.pop(name) for name in ("query", "key", "value"))
+        wanted = routes.OUTPUT_AND_LSE if options.pop("return_lse") else routes.OUTPUT
+        return routes.run(wanted, query, key, value, options.pop("backend"), options)
     if "cu_seqlens" not in given:
         returned = attention(**options)
         return returned if return_lse else [returned]
@@ -179,7 +185,7 @@ def _describe(given: dict[str, Any]) -> Problem:
     options = {name: option for name, option in given.items() if name != "backend"}
     if "cu_seqlens" in options:
         options["packing"] = Packing(*options.pop("cu_seqlens"))
-    return describe(**options)
+    return reference.without_cache(describe(**options))
 
 
 def _plain(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:

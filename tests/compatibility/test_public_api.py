@@ -11,7 +11,7 @@ from fasterattn.cli import main
 
 LINES = (Path(__file__).parents[1] / "data/public-api.txt").read_text().splitlines()
 PINNED = {line.partition("(")[0]: line for line in LINES}
-MODULES = ["layers", "nn", "huggingface", "distributed", "plot"]
+MODULES = ["layers", "nn", "flash_attn", "huggingface", "distributed", "plot"]
 
 
 @pytest.mark.parametrize("name", PINNED)

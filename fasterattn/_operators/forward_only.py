@@ -1,0 +1,47 @@
+"""Lets attention on a KV cache run where gradients are enabled, and has its backward pass raise.
+
+The refusal is an operator, because a compiler traces the backward pass even if it never runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fasterattn._core.checks import NO_CACHE_DERIVATIVE
+from fasterattn._core.torch_internals import is_exporting_to_onnx
+from fasterattn._operators.library import register
+
+
+def refusing_gradients(
+    run: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """The results of `run`, which reads `inputs`, and may change those that are caches."""
+    learned = [x for x in inputs if x is not None and x.requires_grad]
+    if not (learned and torch.is_grad_enabled()):
+        return run()
+    with torch.no_grad():
+        results = run()
+    return results if is_exporting_to_onnx() else [_tie(result, learned) for result in results]
+
+
+def _copy(result: Tensor, inputs: list[Tensor]) -> Tensor:
+    return result.clone()
+
+
+def _save_shapes(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.kinds = [(x.shape, x.dtype) for x in inputs[1]]
+
+
+def _grads(ctx: Any, grad: Tensor) -> tuple[None, list[Tensor]]:
+    return None, [_refusal(grad, shape).to(dtype) for shape, dtype in ctx.kinds]
+
+
+def _refuse(grad: Tensor, shape: list[int]) -> NoReturn:
+    raise NotImplementedError(NO_CACHE_DERIVATIVE)
+
+
+_tie = register("forward_only", "Tensor result, Tensor[] inputs", _copy, _copy)
+_refusal = register("refuse_gradient", "Tensor grad, SymInt[] shape", _refuse, Tensor.new_empty)
+torch.library.register_autograd(_tie, _grads, setup_context=_save_shapes)

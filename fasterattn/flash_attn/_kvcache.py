@@ -1,0 +1,161 @@
+"""A step of generation: append to a KV cache, then attend to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._core import checks
+from fasterattn._core.fx import leaf
+from fasterattn._functional import routes
+from fasterattn._functional.normalise import Cache
+from fasterattn._operators import cache_ranges
+from fasterattn._operators.forward_only import refusing_gradients
+from fasterattn.flash_attn import _arguments, _pages, _rotary
+from fasterattn.flash_attn._arguments import BATCHED, PAGED
+
+
+@leaf
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    top_k: int | None = None,
+) -> Any:
+    """Appends `k` and `v` to the caches in place, then attends to each sequence's keys there.
+
+    The options are those of `flash_attn_func`. A backward pass raises.
+
+    Args:
+        q: `[B, L, H, E]`. Each sequence's last query is at the position of its last key.
+        k_cache: `[rows, slots, Hkv, E]`; with `block_table`, `[pages, page size, Hkv, E]`.
+        v_cache: Likewise. Unused slots of either may hold anything.
+        k: `[B, n, Hkv, E]`, to be written from slot `cache_seqlens` on.
+        v: Likewise.
+        rotary_cos: `[positions, rotary_dim / 2]`. Rotates `k` for the slots that it goes to, and
+            `q` from the same position on; with no `causal` or window, all of `q` for that one.
+        rotary_sin: Likewise.
+        cache_seqlens: An int or `[B]`: where each sequence ends before the append, left padding
+            included. It is not updated. None is the whole cache.
+        cache_batch_idx: `[B]`: each sequence's row of the caches; by default its own index.
+        cache_leftpad: `[B]`: each sequence's first slot.
+        block_table: `[B, n]`: each sequence's pages, in order. Unused entries may hold anything.
+        rotary_interleaved: Pair neighbouring features, as GPT-J does; or else halves, as Llama.
+        num_splits: Has no effect: the kernels choose how to split the keys.
+        return_softmax_lse: Also return the lse.
+
+    Returns:
+        The output `[B, L, H, Ev]`; or that and the lse `[B, H, L]`.
+    """
+    options = _arguments.score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, top_k
+    )
+    checks.integer("num_splits", num_splits, 0)
+    interleaved = checks.flag("rotary_interleaved", rotary_interleaved)
+    with_lse = checks.flag("return_softmax_lse", return_softmax_lse)
+    _arguments.check_layout("q", q, BATCHED)
+    layout = BATCHED if block_table is None else PAGED
+    _pages.check_cache(q, k_cache, v_cache, layout, ("k_cache", "v_cache"))
+    request = _request(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    if k is not None or v is not None:
+        _check_new(q, k_cache, v_cache, k, v, cache_seqlens)
+        assert k is not None
+        request = request._replace(appended=k.shape[1])
+        if alibi_slopes is not None:  # now, so that a refused call writes nothing
+            checks.slopes(alibi_slopes, q.shape[:1], q.transpose(1, 2))
+    query_positions = q.shape[1] if options["causal"] or options["window"] else 1
+    if rotary_cos is not None or rotary_sin is not None:
+        _rotary.check_tables(rotary_cos, rotary_sin, q)
+        if k is None or rotary_cos is None:
+            raise ValueError("rotary_cos and rotary_sin apply only when k and v are appended")
+        rotated = torch.sym_max(query_positions, request.appended)
+        request = request._replace(rotated=rotated, rotary_rows=rotary_cos.shape[0])
+    cache = Cache(cache_ranges.narrowed(request.table), cache_ranges.of(request))
+
+    def step() -> Sequence[Tensor]:
+        query, key = q, k
+        if key is not None and v is not None:
+            # Counted from the checked ranges, so that a compiler cannot write before the check.
+            start = cache.key_ranges[:, 1:] - request.appended
+            places = start + torch.arange(request.appended, device=q.device)
+            if rotary_cos is not None and rotary_sin is not None:
+                positions = start + torch.arange(query_positions, device=q.device)
+                query = _rotary.rotated(query, rotary_cos, rotary_sin, positions, interleaved)
+                key = _rotary.rotated(key, rotary_cos, rotary_sin, places, interleaved)
+            _pages.append(k_cache, v_cache, key, v, cache.page_table, places)
+        wanted = routes.OUTPUT_AND_LSE if with_lse else routes.OUTPUT
+        query, keys, values = (x.transpose(1, 2) for x in (query, k_cache, v_cache))
+        return routes.run(wanted, query, keys, values, None, options | {"cache": cache})
+
+    results = refusing_gradients(step, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin))
+    output = results[0].transpose(1, 2)
+    return (output, _arguments.softmax_lse(results[1])) if with_lse else output
+
+
+def _request(
+    q: Tensor, k_cache: Tensor, lengths: Any, rows: Any, leftpad: Any, table: Any
+) -> cache_ranges.Request:
+    """A cache with no `block_table` has one page for each sequence."""
+    batch, (pages, page_size) = q.shape[0], k_cache.shape[:2]
+    table_name = "cache_batch_idx" if table is None else "block_table"
+    if table is not None:
+        if rows is not None:
+            raise ValueError("cache_batch_idx cannot be combined with a block_table: index that")
+        _pages.check_block_table(table, batch, "k_cache", k_cache)
+    elif rows is not None:
+        table = _per_sequence("cache_batch_idx", rows, q).unsqueeze(1)
+    elif pages < batch:
+        raise ValueError(f"k_cache has a batch of {pages}, expected at least that of q, {batch}")
+    else:
+        table = torch.arange(batch, dtype=torch.int32, device=q.device).unsqueeze(1)
+    if isinstance(lengths, Tensor):
+        lengths = _per_sequence("cache_seqlens", lengths, q)
+    else:
+        room = table.shape[1] * page_size
+        length = room if lengths is None else checks.count("cache_seqlens", lengths, 0)
+        lengths = torch.full((batch,), length, device=q.device)
+    leftpad = None if leftpad is None else _per_sequence("cache_leftpad", leftpad, q)
+    return cache_ranges.Request(
+        table, lengths, leftpad, pages, page_size, table_name, "cache_seqlens"
+    )
+
+
+def _per_sequence(name: str, tensor: Any, q: Tensor) -> Tensor:
+    checks.check_integers(name, tensor, q.device)
+    if tensor.shape != q.shape[:1]:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, expected one value for each sequence of q, "
+            f"[{q.shape[0]}]"
+        )
+    return tensor
+
+
+def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Any) -> None:
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        _arguments.check_layout(name, new, BATCHED, q)
+        expected = (q.shape[0], k.shape[1], *cache.shape[2:])
+        if new.shape != expected:
+            raise ValueError(
+                f"{name} has shape {list(new.shape)}, expected {list(expected)}: the batch of q, "
+                f"the new tokens, and the nheads and headdim of {name}_cache"
+            )
+    if lengths is None:
+        raise ValueError("cache_seqlens must be given with k and v: it says where they go")

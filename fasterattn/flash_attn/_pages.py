@@ -1,0 +1,71 @@
+"""Checks a KV cache `[pages, page size, Hkv, E]`, and appends to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._core import checks
+from fasterattn._functional import sharding
+from fasterattn._operators import cache_ranges
+from fasterattn.flash_attn import _arguments
+
+_SMALLEST_PAGE = 16
+
+
+def check_cache(
+    q: Tensor, keys: Any, values: Any, layout: _arguments.Layout, names: tuple[str, str]
+) -> None:
+    _arguments.check_keys(q, keys, values, layout, names)
+    for name, cache in zip(names, (keys, values), strict=True):
+        if cache.stride(3) != 1 and cache.shape[3] > 1 and cache.numel() > 0:
+            raise ValueError(
+                f"{name} is read in place, so its last axis must be contiguous; got a stride of "
+                f"{cache.stride(3)}"
+            )
+    if sharding.is_sharded((q, keys, values)):
+        raise TypeError(f"with a KV cache, q, {names[0]} and {names[1]} cannot be DTensors")
+
+
+def check_block_table(table: Any, sequences: int, cache_name: str, cache: Tensor) -> None:
+    checks.check_integers("block_table", table, cache.device)
+    if table.dim() != 2 or table.shape[0] != sequences:
+        raise ValueError(
+            f"block_table has shape {list(table.shape)}, expected a row of pages for each "
+            f"sequence, ({sequences}, max_num_blocks_per_seq)"
+        )
+    if cache.shape[1] < _SMALLEST_PAGE:
+        raise ValueError(
+            f"{cache_name} has shape {list(cache.shape)}, expected ({', '.join(_arguments.PAGED)}) "
+            f"with a page_block_size of at least {_SMALLEST_PAGE}"
+        )
+
+
+def append(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor, places: Tensor
+) -> None:
+    """Writes the tokens `[B, n, Hkv, ...]` at `places`, int64 `[B, n]`, along each row's pages.
+
+    Where `cache_ranges.of` cannot raise, a token with a bad place or page is left out.
+    """
+    pages, page_size = k_cache.shape[:2]
+    if cache_ranges.are_checked(table):
+        slots = table.gather(1, places // page_size), places % page_size
+        k_cache.index_put_(slots, k)
+        v_cache.index_put_(slots, v)
+        return
+    room = table.shape[1] * page_size
+    if places.numel() == 0 or pages == 0 or room == 0:
+        return
+    inside = places.clamp(0, room - 1)
+    page = table.gather(1, inside // page_size).flatten()
+    real_page = page.clamp(0, pages - 1)
+    is_good = (inside == places).flatten() & (real_page == page)
+    # A scatter writes every token somewhere. So a bad one repeats a good one's write; and if there
+    # is no good one, they all put back what one slot holds.
+    tokens = torch.arange(is_good.shape[0], device=is_good.device)
+    source = torch.where(is_good, tokens, is_good.int().argmax())
+    slots = real_page[source], (inside % page_size).flatten()[source]
+    has_good = is_good.any()
+    for cache, new in ((k_cache, k), (v_cache, v)):
+        cache.index_put_(slots, torch.where(has_good, new.flatten(0, 1)[source], cache[slots]))
