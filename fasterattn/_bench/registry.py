@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fasterattn._bench import derivatives, gpu_cases
+from fasterattn._bench import derivatives, flash_cases, gpu_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
@@ -183,6 +183,7 @@ SUITES: dict[str, list[Case]] = {
     "scaling": [*SCALING],
     "long": LONG_INPUTS,
     "derivatives": derivatives.CASES,
+    "flash": flash_cases.CASES,
     "modules": MODULES,
     "models": MODELS,
     "gpu-core": gpu_cases.CORE,

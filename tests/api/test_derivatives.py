@@ -93,6 +93,7 @@ OPTIONS = {
     "plain": dict,
     "causal": lambda: {"causal": True, "query_offset": -8},
     "window": lambda: {"window": (3, 1), "query_offset": 9, "alibi_slopes": torch.rand(4)},
+    "slopes": lambda: {"query_offset": 2, "alibi_slopes": torch.rand(2, 4)},
     "mask": lambda: {"mask": with_empty_row(torch.rand(2, 1, ROWS, KEYS) < 0.7), "scale": -0.4},
     "sparse": lambda: {"mask": fasterattn.SparseMask.from_dense(torch.rand(4, ROWS, KEYS) < 0.5)},
     "softcap": lambda: {"bias": torch.randn(4, ROWS, KEYS), "softcap": 1.5},
@@ -156,7 +157,7 @@ def test_the_weights(derivative, rows):
 def test_packed_sequences(derivative, more, small_blocks):
     """One has no queries, one no keys, and tokens are left over."""
     starts = {"cu_seqlens_q": offsets(8, 0, 1, 2), "cu_seqlens_k": offsets(9, 2, 0, 4)}
-    options = {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4), **starts, **more}
+    options = {"sinks": torch.randn(4), "alibi_slopes": torch.rand(4, 4), **starts, **more}
     inputs = [x[0].transpose(0, 1) for x in grouped()]
     agree(derivative, fasterattn.varlen_attention, inputs, options)
 

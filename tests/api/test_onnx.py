@@ -69,11 +69,15 @@ def test_every_option_at_other_lengths():
 def test_sparse_masks_packed_batches_and_other_ranks():
     sparse = fasterattn.SparseMask.from_dense(torch.ones(2, 130, 130).tril(-3).bool())
 
+    slopes = torch.rand(3, 2) / 64
+
     def function(x, starts):
         tokens, half = x[0].transpose(0, 1), x.half()
         return [
             attention(x, x, x, mask=sparse),
-            varlen_attention(tokens, tokens, tokens, starts, starts, causal=True),
+            varlen_attention(
+                tokens, tokens, tokens, starts, starts, causal=True, alibi_slopes=slopes
+            ),
             fasterattn.scaled_dot_product_attention(x[0], x[0], x[0], is_causal=True),
             attention(x[None], x, x),
             attention(half, half, half),

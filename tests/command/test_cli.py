@@ -273,7 +273,9 @@ def test_case_names_are_distinct():
     assert len(set(names)) == len(names)
 
 
-FAMILIES = {case.family: case for suite in ("core", "long", "modules") for case in SUITES[suite]}
+FAMILIES = {
+    case.family: case for suite in ("core", "long", "flash", "modules") for case in SUITES[suite]
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -55,7 +55,7 @@ def inputs(heads=6, key_heads=6, batch=2):
 
 
 def with_every_option():
-    slopes = torch.rand(12)
+    slopes = torch.rand(2, 12)
 
     def function(query, key, value, mask, bias, sinks):
         options = {"mask": mask, "bias": bias, "sinks": sinks, "alibi_slopes": slopes, "top_k": 3}

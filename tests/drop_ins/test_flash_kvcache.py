@@ -361,9 +361,9 @@ def test_a_compiled_step_appends_and_refuses_as_the_eager_one():
     compiled = torch.compile(
         flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="aot_eager"
     )
-    for new in (2, 3):
+    for new in (7, 9):
         step = Step("paged padded", new, new, causal=True, **rotary_tables(3))
-        with torch._dynamo.config.patch(error_on_recompile=new == 3):
+        with torch._dynamo.config.patch(error_on_recompile=new == 9):
             step.check(compiled)
     table = with_entry(step.given["block_table"], (2, 0), 99)
     changes = {"block_table": table, "return_softmax_lse": True}

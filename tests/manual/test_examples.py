@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from drop_ins import hub
 from matplotlib import image, pyplot
 
@@ -59,6 +60,22 @@ def test_plot_attention(run, tmp_path):
     pyplot.close("all")
     assert image.imread(tmp_path / "attention-2.png").std() > 0
     assert (tmp_path / "attention.png").read_text() == "someone's file"
+
+
+@pytest.mark.download
+def test_paged_generation(monkeypatch, capsys, kernel_calls):
+    hub.require("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr(sys, "argv", ["paged_generation.py", "--new-tokens", "4"])
+    names = runpy.run_path(str(EXAMPLES / "paged_generation.py"), run_name="__main__")
+    assert "is -> ' Paris" in capsys.readouterr().out
+    last = kernel_calls[-1][1]
+    assert last.key.shape[2] == 16 and last.key_ranges[:, 1].unique().numel() == 3
+    for prompt, tokens in zip(names["prompts"], torch.cat(names["generated"], 1), strict=True):
+        with torch.no_grad():
+            logits = names["model"](
+                torch.cat([prompt[0], tokens[:-1]])[None], logits_to_keep=4
+            ).logits
+        assert torch.equal(logits[0].argmax(1), tokens)
 
 
 def test_train_encoder_decoder(run, kernel_calls):
