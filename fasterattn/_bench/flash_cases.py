@@ -61,7 +61,8 @@ class PagedCase(Case):
         k_cache, v_cache = q.new_empty(2, pages, _PAGE_SIZE, key_heads, size).normal_()
         table = torch.randperm(pages, dtype=torch.int32, device=device).view(batch, -1)
         shortest = max(longest // 32, 1) if self.is_uneven else longest
-        lengths = torch.linspace(shortest, longest, batch, device=device).int()
+        lengths = torch.linspace(shortest, longest, batch).int()
+        keys, lengths = int(lengths.sum()), lengths.to(device)
         paged = partial(flash_attn_with_kvcache, q, k_cache, v_cache, block_table=table)
         query = q.transpose(1, 2)
 
@@ -73,7 +74,7 @@ class PagedCase(Case):
 
         calls: dict[str, Call] = {OURS: partial(paged, cache_seqlens=lengths)}
         if self.is_uneven:
-            mean = torch.full_like(lengths, round(lengths.float().mean().item()))
+            mean = torch.full_like(lengths, round(keys / batch))
             calls["equal-lengths"] = partial(paged, cache_seqlens=mean)
         else:
             rows = gathered(k_cache), gathered(v_cache)
@@ -95,7 +96,6 @@ class PagedCase(Case):
             )  # fmt: skip
             return errors_if_right(found)
 
-        keys = int(lengths.sum())
         read = 2 * keys * key_heads * size * q.element_size()
         return Contest(calls, check, q.normal_, 4 * heads * queries * keys * size, read)
 
