@@ -40,7 +40,7 @@ class LayoutCase(Case):
             return errors_if_right(found)
 
         flops = 4 * batch * heads * length**2 * size
-        return Contest(calls, check, operands.normal_, flops, bytes=4 * q.nbytes)
+        return Contest({**calls}, check, operands.normal_, flops, bytes=4 * q.nbytes)
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class PagedCase(Case):
             return errors_if_right(found)
 
         read = 2 * keys * key_heads * size * q.element_size()
-        return Contest(calls, check, q.normal_, 4 * heads * queries * keys * size, read)
+        return Contest({**calls}, check, q.normal_, 4 * heads * queries * keys * size, read)
 
 
 CASES: list[Case] = [

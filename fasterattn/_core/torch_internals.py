@@ -73,6 +73,11 @@ def is_unobserved() -> bool:
     )
 
 
+def is_transforming() -> bool:
+    """Whether a transform of torch.func is running; False if that is unknown."""
+    return HAS_DISPATCH_INTERNALS and _is_transforming()
+
+
 def may_be_in_forward_mode() -> bool:
     return not HAS_DISPATCH_INTERNALS or forward_ad._current_level >= 0 or _is_transforming()
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.eager import is_plain
-from fasterattn._core.torch_internals import is_exporting_to_onnx
 from fasterattn._operators.library import register
 
 _BAD = -1
@@ -38,7 +37,7 @@ class Request(NamedTuple):
 
 def are_checked(table: Tensor) -> bool:
     """Whether `of` raises for a bad entry."""
-    return table.is_cpu and not is_exporting_to_onnx()
+    return table.is_cpu
 
 
 def of(request: Request) -> Tensor:
@@ -61,7 +60,7 @@ def _marked(request: Request) -> Tensor:
         longest = torch.sym_min(longest, request.rotary_rows - request.rotated)
     is_good = (first >= 0) & (first <= lengths) & (lengths <= longest)
     ranges = torch.stack([first, lengths + request.appended], 1)
-    return torch.where(is_good[:, None], ranges, _BAD).int()
+    return torch.where(is_good.unsqueeze(1), ranges, _BAD).int()
 
 
 def _checked(*fields: Any) -> Tensor:

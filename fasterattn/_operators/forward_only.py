@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.checks import NO_CACHE_DERIVATIVE
-from fasterattn._core.torch_internals import is_exporting_to_onnx
+from fasterattn._core.torch_internals import is_transforming
 from fasterattn._operators.library import register
 
 
@@ -21,9 +21,11 @@ def refusing_gradients(
     learned = [x for x in inputs if x is not None and x.requires_grad]
     if not (learned and torch.is_grad_enabled()):
         return run()
+    if is_transforming():  # torch.func.grad, which will not leave the backward pass out
+        raise NotImplementedError(NO_CACHE_DERIVATIVE)
     with torch.no_grad():
         results = run()
-    return results if is_exporting_to_onnx() else [_tie(result, learned) for result in results]
+    return [_tie(result, learned) for result in results]
 
 
 def _copy(result: Tensor, inputs: list[Tensor]) -> Tensor:

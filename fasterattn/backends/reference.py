@@ -99,7 +99,7 @@ def without_cache(problem: Problem) -> Problem:
     keys = torch.arange(longest, device=key.device)
     if (starts := problem.query_starts) is None:
         counts, is_bad = counts[:, None, None, None], is_bad[:, None, None, None]
-        row_ends, is_own = rows.shape[0], rows.new_ones((), dtype=torch.bool)
+        row_ends, is_own = rows.new_full((), rows.shape[0]), rows.new_ones((), dtype=torch.bool)
     else:
         _assert_offsets("q", starts, rows.shape[0], problem.max_queries)
         key, value = (x.transpose(0, 1).flatten(1, 2)[None] for x in (key, value))

@@ -1,6 +1,7 @@
 """A step of generation: append to a KV cache, then attend to it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,9 +98,13 @@ def flash_attn_with_kvcache(
             start = cache.key_ranges[:, 1:] - request.appended
             places = start + torch.arange(request.appended, device=q.device)
             if rotary_cos is not None and rotary_sin is not None:
-                positions = start + torch.arange(query_positions, device=q.device)
-                query = _rotary.rotated(query, rotary_cos, rotary_sin, positions, interleaved)
-                key = _rotary.rotated(key, rotary_cos, rotary_sin, places, interleaved)
+                rotate = partial(_rotary.rotated, rotary_cos, rotary_sin, interleaved)
+                if query_positions == q.shape[1] == key.shape[1]:  # as usual; in half the time
+                    heads = [q.shape[2], key.shape[2]]
+                    query, key = rotate(torch.cat([q, key], 2), places).split_with_sizes(heads, 2)
+                else:
+                    positions = start + torch.arange(query_positions, device=q.device)
+                    query, key = rotate(q, positions), rotate(key, places)
             _pages.append(k_cache, v_cache, key, v, cache.page_table, places)
         wanted = routes.OUTPUT_AND_LSE if with_lse else routes.OUTPUT
         query, keys, values = (x.transpose(1, 2) for x in (query, k_cache, v_cache))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.torch_internals import is_exporting_to_onnx
 from fasterattn._functional import sharding
 from fasterattn._operators import cache_ranges
 from fasterattn.flash_attn import _arguments
@@ -25,6 +26,11 @@ def check_cache(
             )
     if sharding.is_sharded((q, keys, values)):
         raise TypeError(f"with a KV cache, q, {names[0]} and {names[1]} cannot be DTensors")
+    if is_exporting_to_onnx():
+        raise NotImplementedError(
+            "a KV cache cannot be exported to ONNX, which changes no input in place: pass the past "
+            "keys and values to fasterattn.attention"
+        )
 
 
 def check_block_table(table: Any, sequences: int, cache_name: str, cache: Tensor) -> None:

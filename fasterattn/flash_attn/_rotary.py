@@ -26,7 +26,7 @@ def check_tables(rotary_cos: Any, rotary_sin: Any, q: Tensor) -> None:
         )
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+def rotated(cos: Tensor, sin: Tensor, interleaved: bool, x: Tensor, positions: Tensor) -> Tensor:
     """`x [B, n, H, E]`, turned for `positions [B, n or 1]`, and rounded once.
 
     A pair is two neighbouring features if `interleaved`, or else one from each half of those that

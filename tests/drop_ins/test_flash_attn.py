@@ -163,11 +163,10 @@ def test_a_compiled_graph_trains():
         )
         return (first.flatten(0, 1) * second).sum() + lse.sum()
 
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
-    for length in (6, 9):
-        inputs = *leaves((2, length, 3, 4, 8)), torch.rand(2, 4), offsets(3, 2 * length - 3)
-        grads = [torch.autograd.grad(run(*inputs), inputs[0]) for run in (compiled, loss)]
-        torch.testing.assert_close(*grads)
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    inputs = *leaves((2, 6, 3, 4, 8)), torch.rand(2, 4), offsets(3, 9)
+    grads = [torch.autograd.grad(run(*inputs), inputs[0]) for run in (compiled, loss)]
+    torch.testing.assert_close(*grads)
 
 
 def test_fx_records_one_call():

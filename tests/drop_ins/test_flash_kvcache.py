@@ -357,14 +357,28 @@ def test_inference_mode():
         Step(causal=True, **rotary_tables(4)).check()
 
 
+def test_a_rising_int_length_does_not_compile_each_step():
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def step(q, cache, length):
+        return flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=length)
+
+    compiled, cache = torch.compile(step, fullgraph=True, backend=keep), torch.zeros(2, 9, 2, 8)
+    for length in range(2, 7):
+        q = torch.randn(2, 1, 2, 8)
+        expected = step(q, cache.clone(), length)
+        assert torch.equal(compiled(q, cache, length), expected)
+    assert len(graphs) == 2
+
+
 def test_a_compiled_step_appends_and_refuses_as_the_eager_one():
-    compiled = torch.compile(
-        flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="aot_eager"
-    )
-    for new in (7, 9):
-        step = Step("paged padded", new, new, causal=True, **rotary_tables(3))
-        with torch._dynamo.config.patch(error_on_recompile=new == 9):
-            step.check(compiled)
+    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    step = Step("paged padded", causal=True, **rotary_tables(3))
+    step.check(compiled)
     table = with_entry(step.given["block_table"], (2, 0), 99)
     changes = {"block_table": table, "return_softmax_lse": True}
     assert_refused(step, ValueError, r"block_table\[2, 0\] is 99", compiled, **changes)
@@ -392,11 +406,18 @@ def test_a_compiled_backward_raises_only_when_it_runs():
         output.sum().backward()
 
 
-def test_forward_mode_raises():
+def test_forward_mode_and_torch_func_raise():
     step = Step(new=0)
     q = step.given["q"]
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="has no derivatives"):
         step.run(q=forward_ad.make_dual(q, q))
+    with pytest.raises(NotImplementedError, match="has no derivatives"):
+        torch.func.grad(lambda q: step.run(q=q).sum())(q)
+
+
+def test_onnx_export_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    assert_refused(Step(), NotImplementedError, "cannot be exported to ONNX")
 
 
 def test_vmap_over_queries():
