@@ -33,12 +33,12 @@ with torch.inference_mode(False):
 def save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
     if problem.page_table is not None:
         raise NotImplementedError(NO_CACHE_DERIVATIVE)
-    ctx.fields = fields = [None, None, None, *problem[_OPERANDS:]]
+    fields: list[Any] = [None, None, None, *problem[_OPERANDS:]]
+    ctx.fields, tensors = fields, [*problem[:3]]
     ctx.places = places = []
-    tensors = [*problem[:_OPERANDS]]
     for place in _OPTIONS:
         if (option := fields[place]) is not None:
-            tensors.append(lasting(Problem._fields[place], option, problem[:_OPERANDS]))
+            tensors.append(lasting(Problem._fields[place], option, problem[:3]))
             places.append(place)
             fields[place] = None
     ctx.save_for_backward(*tensors, *others)
