@@ -76,10 +76,9 @@ def _checked(*fields: Any) -> Tensor:
                 f"cache_leftpad[{sequence}] is {first}, expected 0 to the sequence's "
                 f"{request.lengths_name}, {length}, which includes the padding"
             )
-    ends = [length + request.appended for length in lengths]
-    ranges = request.table.new_tensor(list(zip(firsts, ends, strict=True)), dtype=torch.int32)
+    ranges = [(first, n + request.appended) for first, n in zip(firsts, lengths, strict=True)]
     _check_pages(request, ranges)
-    return ranges
+    return request.table.new_tensor(ranges, dtype=torch.int32)
 
 
 def _check_lengths(request: Request, lengths: list[int]) -> None:
@@ -101,24 +100,26 @@ def _check_lengths(request: Request, lengths: list[int]) -> None:
         )
 
 
-def _check_pages(request: Request, ranges: Tensor) -> None:
+def _check_pages(request: Request, ranges: list[tuple[int, int]]) -> None:
     table, page_size = request.table, request.page_size
     if table.numel() == 0:
         return
     lowest, highest = table.aminmax()
     if lowest.item() >= 0 and highest.item() < request.pages:
         return
-    is_bad, is_paged = (table < 0) | (table >= request.pages), request.table_name == "block_table"
-    if is_paged:  # whose unused entries may hold anything
-        starts = torch.arange(table.shape[1], device=table.device) * page_size
-        is_bad &= torch.maximum(starts, ranges[:, :1]) < (starts + page_size).minimum(ranges[:, 1:])
-    if is_bad.any():
-        sequence, entry = is_bad.nonzero()[0].tolist()
-        place, unit = (f"{sequence}, {entry}", "pages") if is_paged else (sequence, "rows")
-        raise ValueError(
-            f"{request.table_name}[{place}] is {int(table[sequence, entry])}, but the cache has "
-            f"{request.pages} {unit}, counted from 0"
-        )
+    is_paged = request.table_name == "block_table"  # whose unused entries may hold anything
+    for sequence, (first, end) in enumerate(ranges):
+        if is_paged and first == end:
+            continue
+        start, stop = (first // page_size, -(-end // page_size)) if is_paged else (0, 1)
+        used = table[sequence, start:stop].tolist()
+        if min(used) < 0 or max(used) >= request.pages:
+            page = min(used) if min(used) < 0 else max(used)
+            place = f"{sequence}, {start + used.index(page)}" if is_paged else sequence
+            raise ValueError(
+                f"{request.table_name}[{place}] is {page}, but the cache has {request.pages} "
+                f"{'pages' if is_paged else 'rows'}, counted from 0"
+            )
 
 
 def _empty(table: Tensor, *_: Any) -> Tensor:
