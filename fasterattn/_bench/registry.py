@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fasterattn._bench import derivatives, gpu_cases, top_k_cases
+from fasterattn._bench import derivatives, flash_cases, gpu_cases, top_k_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
@@ -190,6 +190,7 @@ SUITES: dict[str, list[Case]] = {
     "calls": AS_MODELS_CALL,
     "long": LONG_INPUTS,
     "derivatives": derivatives.CASES,
+    "flash": flash_cases.CASES,
     "modules": MODULES,
     "models": MODELS,
     "gpu-core": gpu_cases.CORE,
