@@ -67,8 +67,24 @@ class Sequences(NamedTuple):
     """Offsets of packed sequences that are known to be in order and to cover every token."""
 
     query_starts: Any  # int32 [sequences + 1]
-    key_starts: Any
+    key_starts: Any  # not read with a cache
     poison: Any  # float32 []: NaN if the caller's offsets were bad, else 0
+
+
+# Two more sequences hold the tokens past the last offset: one the queries, the other the keys.
+ADDED_SEQUENCES = tl.constexpr(2)
+
+
+class Cache(NamedTuple):
+    """Each sequence's keys in a KV cache, counted along its pages, which are known to exist."""
+
+    first_keys: Any  # int32 [sequences], as are the next two
+    stop_keys: Any
+    key_batches: Any  # its only page; or, if `Spec.page_size` is set, its row of the table
+    poison: Any  # float32 [sequences]: NaN if the caller's range or pages were bad, else 0
+    table: Any  # int32 [rows, entries]
+    row_stride: int  # both encoded
+    entry_stride: int
 
 
 class Dropout(NamedTuple):
@@ -88,12 +104,14 @@ class Call(NamedTuple):
     to_log2: float  # turns a difference of scores into a base-2 exponent
     softcap: float | None
     bias: Any  # View or None
-    alibi_slopes: Any  # float32 [H] or None
+    alibi_slopes: Any  # float32 [H], [H, sequences] or None
+    slope_strides: Any  # encoded, of [H, sequences]; else None
     extra_distance: float  # what clamping the query offset took off every ALiBi distance
     sinks: Any  # float32 [H] or None
     dropout: Any  # Dropout or None
     tiles: Any  # Tiles or None
     sequences: Any  # Sequences or None
+    cache: Any  # Cache or None
     selection: Any = None  # int64 [key tiles, the region's rows]: a bit for each kept key
     lists: Any = None  # Lists or None
     only_rows: Any = None  # int8 [B, H, L], contiguous: a launch leaves out the rows that hold 0
@@ -107,7 +125,7 @@ class Region(NamedTuple):
     heads: int
     group: int  # query heads for each key head
     queries: int
-    keys: int
+    keys: int  # with a cache, the slots of one sequence's pages
     sequences: int  # 1 unless packed
     lowest: int  # query i sees key j only if lowest <= j - i <= highest
     highest: int
@@ -139,6 +157,7 @@ class Spec(NamedTuple):
     shifted: Any  # the backward pass tries `shifted_weights` first
     cut: Any  # the call has top-k, so the region may start inside a block of rows
     precision: Any  # of float32 products
+    page_size: Any  # 0 unless a sequence's keys may lie in several pages
     # Whether `Call` has these. Triton 3.6 cannot compare a tuple that holds a View with None.
     has_bias: Any
     has_tiles: Any

@@ -1,7 +1,8 @@
 """Which queries or keys a program owns.
 
-Indices count tokens from the start of the tensors, in a packed batch too. Blocks are aligned to
-the start of their sequence whatever the region, so a row is in the same lane in every launch.
+Indices count tokens from the start of the tensors, in a packed batch too; in a KV cache, keys count
+slots along their sequence's pages. Blocks are aligned to the start of their sequence whatever the
+region, so a row is in the same lane in every launch.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,8 @@ class Area(NamedTuple):
     """One sequence's part of the score matrix, cut to the region's rows."""
 
     batch: tl.tensor
+    sequence: tl.tensor  # the batch, unless packed
+    key_batch: tl.tensor  # the batch, unless the keys are cached; see `Cache.key_batches`
     row_origin: tl.tensor  # the sequence's first query, which may lie before the region
     first_row: tl.tensor
     stop_row: tl.tensor
@@ -71,12 +74,14 @@ def rows_at(area: Area, region: Region, head: tl.tensor, start: tl.tensor, spec:
 @triton.jit
 def keys_at(area: Area, key_head: tl.tensor, start: tl.tensor, spec: Spec) -> Keys:
     steps = tl.arange(0, spec.keys)
-    return Keys(area.batch, key_head, start, steps, start + steps, steps < area.stop_key - start)
+    valid = steps < area.stop_key - start
+    return Keys(area.key_batch, key_head, start, steps, start + steps, valid)
 
 
 @triton.jit
 def whole_area(region: Region, batch: tl.tensor) -> Area:
-    return Area(batch, 0, region.first_row, region.first_row + region.rows, 0, region.keys, 0)
+    stop_row = region.first_row + region.rows
+    return Area(batch, batch, batch, 0, region.first_row, stop_row, 0, region.keys, 0)
 
 
 @triton.jit
@@ -88,11 +93,13 @@ def own_rows(call: Call, region: Region, spec: Spec) -> tuple[Area, Rows]:
     # The last rows first: under a causal mask they have the most work.
     block = region.first_row // step + blocks - 1 - block
     head = (region.first_key_head + line // folds) * region.group + line % folds * spec.fold
-    if call.sequences is None:
-        area = whole_area(region, batch)
-    else:
+    if call.sequences is not None:
         sequence, block = _find_sequence(call.sequences.query_starts, region, block, step)
         area = _packed_area(call, region, sequence)
+    elif call.cache is not None:
+        area = _aligned_area(call, region, batch, batch, 0, region.queries)
+    else:
+        area = whole_area(region, batch)
     rows = rows_at(area, region, head, area.row_origin + block * step, spec)
     if call.only_rows is not None:
         rows = flagged_rows(call.only_rows, region, rows)
@@ -172,8 +179,28 @@ def _find_sequence(
 def _packed_area(call: Call, region: Region, sequence: tl.tensor) -> Area:
     origin = tl.load(call.sequences.query_starts + sequence)
     end = tl.load(call.sequences.query_starts + sequence + 1)
-    first_key = tl.load(call.sequences.key_starts + sequence)
-    stop_key = tl.load(call.sequences.key_starts + sequence + 1)
+    return _aligned_area(call, region, 0, sequence, origin, end)
+
+
+@triton.jit
+def _aligned_area(
+    call: Call,
+    region: Region,
+    batch: tl.tensor,
+    sequence: tl.tensor,
+    origin: tl.tensor,
+    end: tl.tensor,
+) -> Area:
+    """Of the queries `origin .. end`, the last of which is at the sequence's last key."""
+    if call.cache is None:
+        key_batch = batch
+        first_key = tl.load(call.sequences.key_starts + sequence)
+        stop_key = tl.load(call.sequences.key_starts + sequence + 1)
+    else:
+        key_batch = tl.load(call.cache.key_batches + sequence)
+        first_key = tl.load(call.cache.first_keys + sequence)
+        stop_key = tl.load(call.cache.stop_keys + sequence)
     first_row = tl.maximum(origin, region.first_row)
     stop_row = tl.minimum(end, region.first_row + region.rows)
-    return Area(0, origin, first_row, stop_row, first_key, stop_key, stop_key - end)
+    shift = stop_key - end
+    return Area(batch, sequence, key_batch, origin, first_row, stop_row, first_key, stop_key, shift)

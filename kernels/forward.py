@@ -23,7 +23,7 @@ from fasterattn.kernels.arguments import (
 from fasterattn.kernels.blocks import Area, Rows, own_rows, scratch_rows
 from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.lists import chosen_scores
-from fasterattn.kernels.memory import load_tile, scaled, scratch_row, store_tile, zero_tile
+from fasterattn.kernels.memory import load_tile, locate, scaled, scratch_row, store_tile, zero_tile
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import HIDDEN, add_product, is_listed, score
@@ -82,7 +82,7 @@ def _attend(
     if rows.last < rows.first:
         return
     query = load_tile(call.query, rows)
-    running = softmax.begin(call, rows, spec), zero_tile(call.value, spec.rows)
+    running = softmax.begin(call, area, rows, spec), zero_tile(call.value, spec.rows)
     interior, edge = key_walks(call, region, area, rows, all_edge, spec)
     if not all_edge:
         if partials is not None:
@@ -120,16 +120,17 @@ def _add_keys(
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in range(walk.first, walk.stop):
             tile = tile_at(call, region, area, rows, walk, step, spec)
+            stored = locate(call, tile.keys, edge, spec)
             if spec.scored:
                 chosen = chosen_scores(call, region, rows, step, spec)
                 scores = tl.where(is_listed(tile, spec), chosen[None, :], HIDDEN)
             else:
-                key = load_tile(call.key, tile.keys, edge)
+                key = load_tile(call.key, stored, edge)
                 scores, _ = score(call, region, tile, (query, key), edge, spec)
             state, weights, rescale = softmax.update(call, state, scores)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
-            value = load_tile(call.value, tile.keys, edge)
+            value = load_tile(call.value, stored, edge)
             sums = add_product(scaled(sums, rescale[:, None]), weights, value, spec)
     return state, sums
 

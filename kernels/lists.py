@@ -111,7 +111,7 @@ def listed_keys(
         offsets = _chosen_offsets(call.lists, region, owners, places)
         index = tl.load(call.lists.entries.pointer + offsets, owners.valid, other=-1)
         valid = index >= 0
-    return Keys(area.batch, rows.head // region.group, 0, index, index, valid)
+    return Keys(area.key_batch, rows.head // region.group, 0, index, index, valid)
 
 
 @triton.jit

@@ -3,10 +3,22 @@
 A tile of queries, keys, values or their gradients is a tuple of parts; see `View.lanes`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import Region, View
+from fasterattn.kernels.arguments import Cache, Call, Region, Spec, View, decode
+
+
+class Slots(NamedTuple):
+    """Where a paged cache holds the keys of a tile, in the fields that `load_tile` reads."""
+
+    batch: tl.tensor  # [lanes]: each key's page
+    heads: tl.tensor
+    start: tl.tensor
+    steps: tl.tensor  # [lanes]: its place in that page
+    valid: tl.tensor
 
 
 @triton.jit
@@ -46,8 +58,26 @@ def _part(
 
 
 @triton.jit
+def table_entries(cache: Cache, row: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    line = cache.table + tl.cast(row, tl.int64) * decode(cache.row_stride)
+    return line + tl.cast(entries, tl.int64) * decode(cache.entry_stride)
+
+
+@triton.jit
+def locate(call: Call, keys: tl.tuple, edge: tl.constexpr, spec: Spec) -> tl.tuple:
+    """The block with which `load_tile` finds these `Keys`, or their values."""
+    if spec.page_size:
+        index = keys.index.to(tl.uint32)  # with no sign, the division is a shift or a product
+        entries = table_entries(call.cache, keys.batch, index // spec.page_size)
+        pages = tl.load(entries, keys.valid, other=0) if edge else tl.load(entries)
+        return Slots(pages, keys.heads, 0, (index % spec.page_size).to(tl.int32), keys.valid)
+    else:
+        return keys
+
+
+@triton.jit
 def load_tile(view: View, block: tl.tuple, edge: tl.constexpr = True) -> tl.tuple:
-    """Zero outside the tensor. `block` is `Rows` or `Keys`, all valid unless on an `edge`."""
+    """Zero outside the tensor. `block` is `Rows`, `Keys` or `Slots`, all valid off an `edge`."""
     pointers, inside = _part(view, block, 0, view.lanes, edge)
     tile: tl.tuple = (tl.load(pointers, inside, other=0.0),)
     if view.more_lanes:

@@ -19,6 +19,7 @@ from fasterattn.kernels.arguments import (
     in_halves,
     power_of_two,
 )
+from fasterattn.kernels.cache import is_paged
 from fasterattn.kernels.program import Program
 
 MOST_SPLITS = 64  # one program merges a row's pieces in registers
@@ -92,10 +93,10 @@ class Plan(NamedTuple):
         elif tiles is not None:
             keys = min(keys, TILE)
         lists_tiles = tiles is not None and tiles.entries is not None
-        if self.is_listed or (lists_tiles and self.call.bias is None):
-            # Triton shares the stages between a list's loads and those that they address.
-            # Tiles of a bias would not leave room for that many.
-            stages = 2 * stages - 1
+        # Triton shares the stages between the loads of a list or a page table and those that they
+        # address. Tiles of a bias would not leave room for that many.
+        lookups = self.is_listed or (lists_tiles and self.call.bias is None)
+        stages += (lookups + is_paged(self.problem)) * (stages - 1)
         # The selection ignores torch's setting, which could change before the backward pass.
         allow_tf32 = kernel not in ("selection", "screen") and self.program.allows_tf32
         exact = chip.exact_products if query.shape[3] >= _FEWEST_TERMS_FOR_TF32 else "ieee"
@@ -114,6 +115,7 @@ class Plan(NamedTuple):
             shifted=self.unscaled and query.dtype is not torch.float32,
             cut=self.top_k is not None,
             precision=chip.fast_products if allow_tf32 else exact,
+            page_size=self.problem.key.shape[2] if is_paged(self.problem) else 0,
             has_bias=self.call.bias is not None,
             has_tiles=tiles is not None,
         )

@@ -9,29 +9,42 @@ from fasterattn._core.dropout import drop_threshold, keep_scale
 from fasterattn._core.problem import Problem, Role, any_is_set, fields_with
 from fasterattn.kernels import tile_lists, tuning
 from fasterattn.kernels.aligned_bias import aligned_view
-from fasterattn.kernels.arguments import LONGEST, Call, Dropout, Region, broadcast_view, view
+from fasterattn.kernels.arguments import (
+    ADDED_SEQUENCES,
+    LONGEST,
+    Call,
+    Dropout,
+    Region,
+    broadcast_view,
+    encode,
+    view,
+)
+from fasterattn.kernels.cache import checked_cache
 from fasterattn.kernels.lists import given_lists, listed_width
 from fasterattn.kernels.plan import MOST_DECODED, PROGRAMS_PER_PROCESSOR, Plan
 from fasterattn.kernels.program import Buffer, Program
-from fasterattn.kernels.sequences import ADDED_SEQUENCES, checked_sequences
+from fasterattn.kernels.sequences import Offsets, checked_sequences
 
 _SMALLEST_FOLDED_SCALE = 2.0**-100  # below this, the scale times log2(e) may round to 0
 _NEED_SCALED_SCORES = fields_with(Role.SCALED_SCORES)
 
 
 def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> Plan:
-    """Also launches the kernels that prepare the problem's mask and offsets."""
+    """Also launches the kernels that prepare the problem's mask, offsets and cache."""
     region, most_keys = whole_region(problem), longest_row(problem)
     most_queries = _at_most(region.queries, problem.max_queries)
     if statistics is None and problem.top_k is not None:  # they hold the thresholds
         statistics = program.scratch(torch.float32, region.batches, region.heads, 3, region.queries)
 
-    sequences = None
-    if problem.query_starts is not None and problem.key_starts is not None:
-        starts = problem.query_starts, problem.key_starts
-        sequences = checked_sequences(
-            program, starts, (region.queries, region.keys), (most_queries, most_keys)
-        )
+    sequences = cache = None
+    if problem.query_starts is not None:
+        of_queries = Offsets(problem.query_starts, region.queries, most_queries)
+        of_keys = Offsets(problem.key_starts, region.keys, most_keys)
+        # A cache has ranges in place of the keys' offsets.
+        of_keys = of_queries if problem.key_starts is None else of_keys
+        sequences = checked_sequences(program, of_queries, of_keys)
+    if problem.page_table is not None:
+        cache = checked_cache(program, problem, region.batches * region.sequences, most_keys)
     dropout = None
     if problem.seed is not None:
         chance = problem.dropout_p
@@ -56,11 +69,13 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
         softcap=problem.softcap,
         bias=bias,
         alibi_slopes=problem.alibi_slopes,
+        slope_strides=_slope_strides(problem.alibi_slopes),
         extra_distance=float(abs(problem.query_offset - region.offset)),
         sinks=problem.sinks,
         dropout=dropout,
         tiles=None,
         sequences=sequences,
+        cache=cache,
         lists=None if problem.indices is None else given_lists(problem),
     )
     mask = _mask_to_classify(problem)
@@ -68,6 +83,10 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     plan = Plan(program, problem, call, region, classified, most_queries, most_keys, unscaled)
     tiles = plan.tiles(by_column=False)
     return plan if tiles is None else plan.with_fields(tiles=tiles)
+
+
+def _slope_strides(slopes: Any) -> tuple[int, ...] | None:
+    return None if slopes is None or len(slopes.shape) == 1 else tuple(map(encode, slopes.strides))
 
 
 def _mask_to_classify(problem: Problem) -> Any:
@@ -82,7 +101,12 @@ def _mask_to_classify(problem: Problem) -> Any:
 
 def longest_row(problem: Problem) -> int:
     """The most keys in one sequence."""
-    return _at_most(problem.key.shape[2], problem.max_keys)
+    return _at_most(_key_slots(problem), problem.max_keys)
+
+
+def _key_slots(problem: Problem) -> int:
+    """How far the keys' indices go."""
+    return problem.key.shape[2] * (1 if problem.page_table is None else problem.page_table.shape[1])
 
 
 def without_idle_top_k(problem: Problem) -> Problem:
@@ -97,7 +121,7 @@ def without_idle_top_k(problem: Problem) -> Problem:
 
 def whole_region(problem: Problem) -> Region:
     batch, heads, queries, _ = problem.query.shape
-    _, key_heads, keys, _ = problem.key.shape
+    key_heads, keys = problem.key.shape[1], _key_slots(problem)
     if max(queries, keys) > LONGEST:
         raise ValueError(
             f'backend="triton" takes up to {LONGEST} tokens, got {queries} queries and {keys} keys'
@@ -108,7 +132,7 @@ def whole_region(problem: Problem) -> Region:
     highest = reach if problem.right is None else offset + problem.right
     diagonals = (min(max(number, -reach), reach) for number in (lowest, highest, offset))
     starts = problem.query_starts
-    sequences = 1 if starts is None else starts.shape[0] - 1 + ADDED_SEQUENCES
+    sequences = 1 if starts is None else starts.shape[0] - 1 + ADDED_SEQUENCES.value
     sizes = heads, heads // key_heads, queries, keys, sequences
     # Blocks differ in their work if only one side of the band is bounded.
     is_triangle = problem.left is None and problem.right is not None and starts is None

@@ -6,7 +6,7 @@ import triton.language as tl
 from fasterattn.kernels.arguments import TILE, Call, Region, Spec, decode_region
 from fasterattn.kernels.blocks import Rows, own_rows
 from fasterattn.kernels.lists import own_lanes, places_at
-from fasterattn.kernels.memory import load_tile, row_slot, scratch_row
+from fasterattn.kernels.memory import load_tile, locate, row_slot, scratch_row
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.ranking import RUN, Scratch, key_lines, score_lines
@@ -62,7 +62,8 @@ def scores_to_rank(
     call: Call, region: Region, tile: Tile, query: tl.tuple, spec: Spec
 ) -> tl.tensor:
     """With +inf for NaN, so that it is kept and shows."""
-    scores, _ = score(call, region, tile, (query, load_tile(call.key, tile.keys)), True, spec)
+    key = load_tile(call.key, locate(call, tile.keys, True, spec))
+    scores, _ = score(call, region, tile, (query, key), True, spec)
     return tl.where(scores == scores, scores, float("inf"))
 
 

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import FULL_TILE, TILE, Call, Region, Spec, View
+from fasterattn.kernels.arguments import (
+    ADDED_SEQUENCES,
+    FULL_TILE,
+    TILE,
+    Call,
+    Region,
+    Spec,
+    View,
+    decode,
+)
 from fasterattn.kernels.blocks import Area, Keys, Rows
 from fasterattn.kernels.lists import own_lanes
 from fasterattn.kernels.memory import line_pointers, region_size, scratch_row
@@ -147,11 +156,21 @@ def score_pointers(bias: View, tile: Tile, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
-    heads = tile.rows.heads
-    slopes = tl.load(call.alibi_slopes + heads, heads < region.heads, other=0.0)
+    slopes = _slopes(call, region, tile.area.sequence, tile.rows.heads)
     positions = tile.rows.index + (tile.area.shift + region.offset)
     distances = tl.abs(per_row(positions, spec) - per_key(tile.keys.index, spec))
     return per_row(slopes, spec) * (distances.to(tl.float32) + call.extra_distance)
+
+
+@triton.jit
+def _slopes(call: Call, region: Region, sequence: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    offsets, inside = heads, heads < region.heads
+    if call.slope_strides is not None:
+        offsets = heads.to(tl.int64) * decode(call.slope_strides[0])
+        offsets += tl.cast(sequence, tl.int64) * decode(call.slope_strides[1])
+        if call.sequences is not None:
+            inside &= sequence < region.sequences - ADDED_SEQUENCES
+    return tl.load(call.alibi_slopes + offsets, inside, other=0.0)
 
 
 @triton.jit

@@ -4,26 +4,29 @@ Offsets that the CPU would refuse are replaced by ones under which no query sees
 row's softmax sum is poisoned. So they give NaN throughout, and never a stray access.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import Sequences
+from fasterattn.kernels.arguments import ADDED_SEQUENCES, Sequences
 from fasterattn.kernels.program import Program
 
-# Two more sequences hold the tokens past the last offset: one the queries, the other the keys.
-ADDED_SEQUENCES = 2
 _CHECKED_AT_ONCE = tl.constexpr(1024)
 
 
-def checked_sequences(
-    program: Program, starts: tuple[Any, Any], tokens: tuple[int, int], longest: tuple[int, int]
-) -> Sequences:
-    """Each pair is for queries and for keys."""
+class Offsets(NamedTuple):
+    starts: Any  # the caller's
+    tokens: int
+    longest: int
+
+
+def checked_sequences(program: Program, of_queries: Offsets, of_keys: Offsets) -> Sequences:
+    starts, tokens, longest = zip(of_queries, of_keys, strict=True)
     count = starts[0].shape[0]
-    query_starts, key_starts = (program.scratch(torch.int32, count + ADDED_SEQUENCES) for _ in "qk")
+    with_added = count + ADDED_SEQUENCES.value
+    query_starts, key_starts = (program.scratch(torch.int32, with_added) for _ in "qk")
     result = Sequences(query_starts, key_starts, program.scratch(torch.float32))
     program.launch(_check, (1,), starts, result, count, *tokens, *longest)
     return result

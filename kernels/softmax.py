@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fasterattn.kernels.arguments import Call, Region, Spec
-from fasterattn.kernels.blocks import Rows
+from fasterattn.kernels.blocks import Area, Rows
 from fasterattn.kernels.memory import row_slot
 from fasterattn.kernels.scores import HIDDEN, per_row
 
@@ -43,7 +43,7 @@ def decay(call: Call, scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def begin(call: Call, rows: Rows, spec: Spec) -> Softmax:
+def begin(call: Call, area: Area, rows: Rows, spec: Spec) -> Softmax:
     """The state before any key. Where the keys are split, the first piece takes the sink."""
     row_max, row_sum = tl.full([spec.rows], LOWEST, tl.float32), tl.zeros([spec.rows], tl.float32)
     if call.sinks is not None:
@@ -53,6 +53,8 @@ def begin(call: Call, rows: Rows, spec: Spec) -> Softmax:
         row_sum = decay(call, sinks, row_max)
     if call.sequences is not None:
         row_sum += tl.load(call.sequences.poison)
+    if call.cache is not None:
+        row_sum += tl.load(call.cache.poison + area.sequence)
     return Softmax(row_max, row_sum, tl.zeros_like(row_sum))
 
 
