@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fasterattn._core.dropout import drop_threshold, keep_scale
-from fasterattn._core.problem import Problem, Role, any_is_set, fields_with
+from fasterattn._core.problem import Problem, Role, any_is_set, fields_with, most_keys
 from fasterattn.kernels import tile_lists, tuning
 from fasterattn.kernels.aligned_bias import aligned_view
 from fasterattn.kernels.arguments import (
@@ -31,7 +31,7 @@ _NEED_SCALED_SCORES = fields_with(Role.SCALED_SCORES)
 
 def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> Plan:
     """Also launches the kernels that prepare the problem's mask, offsets and cache."""
-    region, most_keys = whole_region(problem), longest_row(problem)
+    region, longest = whole_region(problem), most_keys(problem)
     most_queries = _at_most(region.queries, problem.max_queries)
     if statistics is None and problem.top_k is not None:  # they hold the thresholds
         statistics = program.scratch(torch.float32, region.batches, region.heads, 3, region.queries)
@@ -39,12 +39,12 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     sequences = cache = None
     if problem.query_starts is not None:
         of_queries = Offsets(problem.query_starts, region.queries, most_queries)
-        of_keys = Offsets(problem.key_starts, region.keys, most_keys)
+        of_keys = Offsets(problem.key_starts, region.keys, longest)
         # A cache has ranges in place of the keys' offsets.
         of_keys = of_queries if problem.key_starts is None else of_keys
         sequences = checked_sequences(program, of_queries, of_keys)
     if problem.page_table is not None:
-        cache = checked_cache(program, problem, region.batches * region.sequences, most_keys)
+        cache = checked_cache(program, problem, region.batches * region.sequences, longest)
     dropout = None
     if problem.seed is not None:
         chance = problem.dropout_p
@@ -80,7 +80,7 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     )
     mask = _mask_to_classify(problem)
     classified = None if mask is None or not region.keys else tile_lists.classify(program, mask)
-    plan = Plan(program, problem, call, region, classified, most_queries, most_keys, unscaled)
+    plan = Plan(program, problem, call, region, classified, most_queries, longest, unscaled)
     tiles = plan.tiles(by_column=False)
     return plan if tiles is None else plan.with_fields(tiles=tiles)
 
@@ -99,29 +99,19 @@ def _mask_to_classify(problem: Problem) -> Any:
     return bias if bias.shape[1] == 1 or bias.strides[1] == 0 else None
 
 
-def longest_row(problem: Problem) -> int:
-    """The most keys in one sequence."""
-    return _at_most(_key_slots(problem), problem.max_keys)
-
-
-def _key_slots(problem: Problem) -> int:
-    """How far the keys' indices go."""
-    return problem.key.shape[2] * (1 if problem.page_table is None else problem.page_table.shape[1])
-
-
 def without_idle_top_k(problem: Problem) -> Problem:
     """With no top-k if every key is kept anyway."""
     if problem.top_k is None:
         return problem
-    most = _at_most(
-        longest_row(problem), None if problem.indices is None else listed_width(problem)
-    )
+    most = _at_most(most_keys(problem), None if problem.indices is None else listed_width(problem))
     return problem if problem.top_k < most else problem._replace(top_k=None)
 
 
 def whole_region(problem: Problem) -> Region:
     batch, heads, queries, _ = problem.query.shape
-    key_heads, keys = problem.key.shape[1], _key_slots(problem)
+    _, key_heads, keys, _ = problem.key.shape
+    if problem.page_table is not None:
+        keys *= problem.page_table.shape[1]
     if max(queries, keys) > LONGEST:
         raise ValueError(
             f'backend="triton" takes up to {LONGEST} tokens, got {queries} queries and {keys} keys'

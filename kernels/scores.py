@@ -164,13 +164,13 @@ def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
 
 @triton.jit
 def _slopes(call: Call, region: Region, sequence: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    offsets, inside = heads, heads < region.heads
+    offsets, count = heads, region.heads
     if call.slope_strides is not None:
         offsets = heads.to(tl.int64) * decode(call.slope_strides[0])
         offsets += tl.cast(sequence, tl.int64) * decode(call.slope_strides[1])
         if call.sequences is not None:
-            inside &= sequence < region.sequences - ADDED_SEQUENCES
-    return tl.load(call.alibi_slopes + offsets, inside, other=0.0)
+            count = tl.where(sequence < region.sequences - ADDED_SEQUENCES, count, 0)
+    return tl.load(call.alibi_slopes + offsets, heads < count, other=0.0)
 
 
 @triton.jit

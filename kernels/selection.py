@@ -12,12 +12,12 @@ from collections.abc import Iterator
 
 import torch
 
-from fasterattn._core.problem import TILE, Problem
+from fasterattn._core.problem import TILE, Problem, most_keys
 from fasterattn.kernels import screen
 from fasterattn.kernels.arguments import Region, ceil_div
 from fasterattn.kernels.lists import chosen_lists
 from fasterattn.kernels.plan import Plan
-from fasterattn.kernels.planner import longest_row, whole_region
+from fasterattn.kernels.planner import whole_region
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.ranking import RUN, Bits, Scratch, listing, new_scratch, rank
 from fasterattn.kernels.score_rows import score_rows
@@ -140,7 +140,7 @@ def _new_bits(plan: Plan, parts: list[Region]) -> Buffer:
 
 
 def _words(problem: Problem) -> int:
-    return ceil_div(longest_row(problem), TILE)
+    return ceil_div(most_keys(problem), TILE)
 
 
 def _widest_walk(plan: Plan) -> int:

@@ -11,6 +11,7 @@ import torch
 from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask
+from fasterattn._functional.normalise import Cache, describe
 from fasterattn.kernels import attention
 from fasterattn.kernels.arguments import Spec
 from fasterattn.kernels.program import Launch, forget_programs
@@ -36,6 +37,11 @@ def _indices(length, heads=4):
     return {"indices": torch.empty(2, heads, length, 64, dtype=torch.int32)}
 
 
+def _cache(entries):
+    table, ranges = (torch.empty(2, width, dtype=torch.int32) for width in (entries, 2))
+    return {"cache": Cache(table, ranges), "causal": True}
+
+
 # Causal and window attention run the same compiled kernels as plain attention.
 OPTIONS = {
     "plain": lambda length: {},
@@ -59,6 +65,13 @@ OPTIONS = {
     "weights": _everything,
     "decode": lambda length: {"causal": True, "query_offset": length - 1},
     "decode_everything": lambda length: _everything(length) | {"query_offset": length - 1},
+    "packed_slopes": lambda length: OPTIONS["packed"](length) | {"alibi_slopes": torch.empty(2, 4)},
+    "cache": lambda length: _cache(1),
+    "paged": lambda length: _cache(length // 16),
+    "paged_top_k": lambda length: _cache(length // 16) | {"top_k": 64},
+    "paged_by_48": lambda length: _cache(length // 48),
+    "decode_paged": lambda length: _cache(length // 16),
+    "decode_paged_top_k": lambda length: _cache(length // 16) | {"top_k": 64},
 }
 
 
@@ -72,6 +85,11 @@ def run(case, length=1024):
     if decoding:
         query = query[:, :, :1].contiguous()
         options |= {n: options[n][..., :1, :] for n in ("mask", "bias") if n in options}
+    if "cache" in options:
+        entries = options["cache"].page_table.shape[1]
+        pages = query.new_empty(2 * entries, length // entries, 2, query.shape[3]).transpose(1, 2)
+        attention.forward(describe(query, pages, pages, **options))
+        return
     problem = _verify._describe({"query": query, "key": key, "value": key, **options})
     if name == "weights":
         attention.weights(problem._replace(seed=None))
