@@ -11,6 +11,7 @@ import torch
 from fasterattn._bench import patterns
 from fasterattn._bench.calls import AttentionCase, CallCase, PackedCase
 from fasterattn._bench.case import Case
+from fasterattn._bench.flash_cases import PagedCase
 from fasterattn._bench.peers import OWN_DENSE, SDPA_BACKENDS
 
 _TOKENS, _WIDTH = 16384, 2048  # B x L, and H x E
@@ -81,6 +82,14 @@ DECODE: list[Case] = [
     for batch, keys in ((1, 4096), (1, 32768), (16, 4096), (64, 1024))
     for clock, fields in _CLOCKS.items()
 ]
+
+# No target is set for these: what a page lookup costs is not known until it is timed.
+PAGED: list[Case] = [
+    PagedCase(f"paged decode, {lengths}, {clock}", (batch, 32, 1, 128), keys=keys, for_gpu=True,
+              dtype=torch.bfloat16, replayed=clock == "graph replay", is_uneven=lengths == "uneven")
+    for batch, keys, lengths in ((16, 4096, "even"), (16, 4096, "uneven"), (1, 32768, "even"))
+    for clock in _CLOCKS
+]  # fmt: skip
 
 TOP_K: list[Case] = [
     replace(case, floors={"textbook": 8.0})

@@ -189,7 +189,7 @@ SUITES: dict[str, list[Case]] = {
     "gpu-core": gpu_cases.CORE,
     "gpu-dense": gpu_cases.DENSE,
     "gpu-masks": gpu_cases.MASKS,
-    "gpu-decode": gpu_cases.DECODE,
+    "gpu-decode": [*gpu_cases.DECODE, *gpu_cases.PAGED],
     "gpu-top-k": gpu_cases.TOP_K,
     "gpu-indices": gpu_cases.INDICES,
     "gpu-variants": gpu_cases.VARIANTS,

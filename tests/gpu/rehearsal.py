@@ -9,6 +9,7 @@ import torch
 
 from fasterattn import backends
 from fasterattn._bench import runner
+from fasterattn._bench.flash_cases import PagedCase
 from fasterattn._bench.timers import GpuTimer
 from fasterattn.cli import bench, tune
 
@@ -17,6 +18,8 @@ CARD = "Pretend Card 80GB"
 
 def tiny(case):
     """The same path through the kernels, at a size that the interpreter can do."""
+    if isinstance(case, PagedCase):
+        return dataclasses.replace(case, shape=(2, 2, 1, case.shape[3]), keys=40)
     if case.keys is not None:
         return dataclasses.replace(case, shape=(1, 2, 1, case.shape[3]), keys=40, key_heads=1)
     if not hasattr(case, "key_heads"):  # a packed batch

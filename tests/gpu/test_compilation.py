@@ -111,6 +111,15 @@ def test_odd_sizes_load_by_the_vector_and_take_one_softmax(case):
         assert kernel["exponentials"] < 1.1, kernel
 
 
+def test_pages_are_prefetched_and_spill_nothing_on_sm_90():
+    kernels = compiled("sm_90", "paged/bfloat16/128", "decode_paged/bfloat16/128:_attend")
+    _check, prefill, decode = kernels
+    assert_matrix_loops_are_sound([prefill])
+    assert prefill["instructions"] <= 1.1 * MINIMAL_INSTRUCTIONS["_attend"][1]
+    for kernel in (prefill, decode):
+        assert (kernel["spilled"], kernel["blocking_loads"]) == (0, 0), kernel
+
+
 def test_a_new_length_compiles_nothing():
     lengths = (1024, 17, 1001, 4097)
     cases = [f"{name}/bfloat16/128/{n}" for name in ("causal", "decode") for n in lengths]
@@ -129,6 +138,7 @@ def test_a_new_length_compiles_nothing():
         ("sm_86", "indices_everything/bfloat16/256 indices/float32/256:listed_grad"),
         ("sm_86", "plain/float32/256"),
         ("sm_86", "row_mask/float32/8"),
+        ("sm_86", "decode_paged_top_k/float16/256:_score_rows packed_slopes/float16/16:key_grad"),
         ("sm_90", "row_bias/float32/40"),
         ("sm_90", "weights/bfloat16/256"),
         ("sm_100", "padding/bfloat16/128"),

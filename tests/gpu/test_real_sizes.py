@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from support.caches import cached_operands
 from support.inputs import dtype_name, offsets, operands, some_indices
 
 import fasterattn
-from fasterattn import SparseMask
+from fasterattn import SparseMask, backends
+from fasterattn._operators import cache_ranges
+from fasterattn.flash_attn import flash_attn_with_kvcache
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -76,19 +79,77 @@ def test_a_packed_batch(target, top_k):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["causal", "documents", "longformer", "top-k", "small-k"])
-def test_a_cuda_graph_replays_on_new_values(target, name):
-    """Capture also fails on any synchronisation."""
-    inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
+@pytest.mark.parametrize(
+    ("page_size", "queries", "top_k"),
+    [(16, 1, None), (48, 1, 64), (4100, 1, None), (16, 600, None), (16, 300, 64), (48, 300, 200),
+     (48, [1, 300, 0, 40], None)],
+    ids=str,
+)  # fmt: skip
+def test_a_kv_cache(target, page_size, queries, top_k):
+    sizes = {"heads": 8, "size": 128, "page_size": page_size, "dtype": torch.bfloat16}
+    *inputs, cache = cached_operands([4000, 700, 0, 33], queries, firsts=[37, 0, 0, 5], **sizes)
+    target.check(*inputs, cache=cache, causal=True, top_k=top_k, gradients=False)
+
+
+def captured(call):
+    """A function that replays `call` as a CUDA graph. Capture fails on any synchronisation."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step(inputs, options)  # compiles
+        call()  # compiles
     with torch.cuda.graph(graph, stream=stream):
-        captured = step(inputs, options)
+        results = call()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["causal", "documents", "longformer", "top-k", "small-k"])
+def test_a_cuda_graph_replays_on_new_values(target, name):
+    inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
+    replay = captured(lambda: step(inputs, options))
     for tensor in inputs:
         tensor.detach().normal_()
     if name == "documents":
         options["mask"].logical_not_()
-    graph.replay()
-    torch.testing.assert_close(captured, step(inputs, options), rtol=0, atol=0)
+    torch.testing.assert_close(replay(), step(inputs, options), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("top_k", [None, 8])
+def test_one_graph_decodes_at_any_lengths_and_pages(target, launches, monkeypatch, top_k):
+    """In the interpreter, the one plan that every step runs stands in for the graph."""
+    entries = 3 if target.interpreted else 300
+    q, k, v = torch.randn(3, 2, 1, 1, 32, device=target.device)
+    caches = torch.randn(2, 2 * entries, 16, 1, 32, device=target.device)
+    table = torch.arange(2 * entries, dtype=torch.int32, device=target.device).view(2, -1)
+    lengths = table.new_zeros(2)
+    cos, sin = torch.rand(2, 16 * entries, 8, device=target.device)
+    given = q, *caches, k, v, cos, sin, lengths
+
+    def decode(*tensors, block_table=table):
+        return flash_attn_with_kvcache(*tensors, block_table=block_table, top_k=top_k)
+
+    def on_triton():
+        with monkeypatch.context() as patch:
+            if target.interpreted:
+                patch.setattr(backends, "choose", lambda *_: "triton")
+                patch.setattr(cache_ranges, "are_checked", lambda _: False)
+            return decode(*given)
+
+    replay = on_triton if target.interpreted else captured(on_triton)
+    for step_lengths in ([0, 15], [16 * entries - 1, 16]):
+        lengths.copy_(torch.tensor(step_lengths))
+        table.copy_(torch.randperm(2 * entries).view(2, -1))
+        copies = [x.to("cpu", copy=True) for x in given]
+        expected = decode(*copies, block_table=table.cpu())
+        torch.testing.assert_close(replay().cpu(), expected)
+        torch.testing.assert_close([*caches.cpu()], copies[1:3])
+    table[0, 0] = 2 * entries
+    bad, good = replay().cpu()
+    assert bad.isnan().all()
+    torch.testing.assert_close(good, expected[1])
+    assert [name for name, _, _ in launches].count("_attend") == 1

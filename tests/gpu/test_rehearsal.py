@@ -13,7 +13,8 @@ import torch
 from gpu.rehearsal import pretend_gpu, spoil_gradient, tiny
 
 import fasterattn
-from fasterattn._bench import report
+from fasterattn import backends
+from fasterattn._bench import gpu_cases, report
 from fasterattn._bench.registry import SUITES
 from fasterattn.cli import bench, main
 
@@ -45,7 +46,7 @@ def first(family):
 
 @pytest.mark.parametrize("suite", sorted(GPU_SUITES))
 def test_every_family_is_checked_and_timed(suite, run_tiny):
-    families = {case.family: case for case in SUITES[suite]}
+    families = {case.family: case for case in SUITES[suite] if case not in gpu_cases.PAGED}
     # Forward and backward together also check the forward pass alone.
     cases = [case for family, case in families.items() if f"{family}+backward" not in families]
     status, results, messages = run_tiny(cases)
@@ -65,6 +66,17 @@ def test_every_family_is_checked_and_timed(suite, run_tiny):
             # Of these cases' peers, one is dense, and the others rank scores rounded to bfloat16.
             if result is ours or not case.family.startswith(("top", "indices")):
                 assert result["error"] < 100 * torch.finfo(case.dtype).eps
+
+
+def test_paged_decoding_is_checked_and_timed(run_tiny, monkeypatch, kernel_calls):
+    monkeypatch.setattr(backends, "choose", lambda *_: "triton")
+    cases = first("paged decode, even, wall clock"), first("paged decode, uneven, graph replay")
+    status, results, messages = run_tiny(cases)
+    assert status == 0, messages
+    assert [problem for _, problem in kernel_calls if problem.page_table is not None] == []
+    even, uneven = report.by_case(results)
+    assert {"contiguous", "sdpa-gathered"} < {result["contender"] for result in even}
+    assert [result["clock"] for result in uneven] == ["replay"] * 2
 
 
 def test_decoding_is_timed_on_both_clocks_and_plots(run_tiny):
