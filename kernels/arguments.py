@@ -87,6 +87,13 @@ class Cache(NamedTuple):
     entry_stride: int
 
 
+class SlopeStrides(NamedTuple):
+    """Of ALiBi's slopes [H, sequences]. Both are encoded."""
+
+    head: int
+    sequence: int
+
+
 class Dropout(NamedTuple):
     seed: Any  # int64 []
     threshold: float  # a whole number below 2^24 + 1; a float, so that it is never specialised
@@ -105,7 +112,7 @@ class Call(NamedTuple):
     softcap: float | None
     bias: Any  # View or None
     alibi_slopes: Any  # float32 [H], [H, sequences] or None
-    slope_strides: Any  # encoded, of [H, sequences]; else None
+    slope_strides: Any  # SlopeStrides or None
     extra_distance: float  # what clamping the query offset took off every ALiBi distance
     sinks: Any  # float32 [H] or None
     dropout: Any  # Dropout or None

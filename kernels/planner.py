@@ -15,6 +15,7 @@ from fasterattn.kernels.arguments import (
     Call,
     Dropout,
     Region,
+    SlopeStrides,
     broadcast_view,
     encode,
     view,
@@ -85,8 +86,10 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     return plan if tiles is None else plan.with_fields(tiles=tiles)
 
 
-def _slope_strides(slopes: Any) -> tuple[int, ...] | None:
-    return None if slopes is None or len(slopes.shape) == 1 else tuple(map(encode, slopes.strides))
+def _slope_strides(slopes: Any) -> SlopeStrides | None:
+    if slopes is None or len(slopes.shape) == 1:
+        return None
+    return SlopeStrides._make(map(encode, slopes.strides))
 
 
 def _mask_to_classify(problem: Problem) -> Any:

@@ -166,8 +166,8 @@ def _alibi(call: Call, region: Region, tile: Tile, spec: Spec) -> tl.tensor:
 def _slopes(call: Call, region: Region, sequence: tl.tensor, heads: tl.tensor) -> tl.tensor:
     offsets, count = heads, region.heads
     if call.slope_strides is not None:
-        offsets = heads.to(tl.int64) * decode(call.slope_strides[0])
-        offsets += tl.cast(sequence, tl.int64) * decode(call.slope_strides[1])
+        offsets = heads.to(tl.int64) * decode(call.slope_strides.head)
+        offsets += tl.cast(sequence, tl.int64) * decode(call.slope_strides.sequence)
         if call.sequences is not None:
             count = tl.where(sequence < region.sequences - ADDED_SEQUENCES, count, 0)
     return tl.load(call.alibi_slopes + offsets, heads < count, other=0.0)
