@@ -24,7 +24,7 @@ class Offsets(NamedTuple):
 
 def checked_sequences(program: Program, of_queries: Offsets, of_keys: Offsets) -> Sequences:
     starts, tokens, longest = zip(of_queries, of_keys, strict=True)
-    count = starts[0].shape[0]
+    count = of_queries.starts.shape[0]
     with_added = count + ADDED_SEQUENCES.value
     query_starts, key_starts = (program.scratch(torch.int32, with_added) for _ in "qk")
     result = Sequences(query_starts, key_starts, program.scratch(torch.float32))
