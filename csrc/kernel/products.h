@@ -2,12 +2,23 @@
 // Both take the tile's bits, and leave out what they can of the work that those hide.
 #pragma once
 
+#include <algorithm>
+
 #include "kernel/operands.h"
 #include "kernel/register_tile.h"
 #include "kernel/tile_bits.h"
 
 namespace fasterattn {
 namespace {
+
+// Calls `use` with `count`, from 1 up to at most kMost, as a constant.
+template <int kMost, class Use>
+FASTERATTN_INLINE void with_constant(Index count, const Use& use) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, use);
+  }
+  use(std::integral_constant<int, kMost>{});
+}
 
 // Cuts a tile's rows into register tiles, and notes which keys each of those sees.
 struct RowGroups {
@@ -57,26 +68,46 @@ FASTERATTN_INLINE Vec dot_each(const Left& left, const Right& right, Index width
   return reduce_each<Sum>(sums);
 }
 
-template <class T>
+// For a few rows. Each key is read and converted once for all of them.
+template <class T, int kRows>
 void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Real scale,
                   Matrix result, bool fetch) {
   constexpr Index kKeysAhead = 16;
+  constexpr int kKeys = std::min(kLanes, kRows == 1 ? 8 : 2);  // enough chains to hide the latency
   const KeyRows keys = tile.keys(), used_next = tile.used_next();
+  const std::uint64_t seen = bits.any_of(0, kRows);
   for (Index first = 0; first < keys.count; first += kLanes) {
-    const Index fetch_end = fetch ? smaller(first + kLanes, keys.count) : 0;
-    const T* each[kLanes];
-    for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
-    for (int r = 0; r < bits.count; ++r) {
-      if (!(bits.rows[r] >> first & keys_before(kLanes))) continue;
-      const Vec dots =
-          dot_each([&](int) { return rows[r]; }, [&](int n) { return each[n]; }, keys.width);
-      store(result[r] + first, dots * scale);
-      // The rows share the fetching. Two streams, each in order, are what memory serves fastest.
-      for (Index key = first + r; key < fetch_end; key += bits.count) {
+    if (!(seen >> first & keys_before(kLanes))) continue;
+    Vec sums[kRows][kLanes];
+    for (int lane = 0; lane < kLanes; lane += kKeys) {
+      const T* each[kKeys];
+      for (int n = 0; n < kKeys; ++n)
+        each[n] = keys.row<T>(smaller(first + lane + n, keys.count - 1));
+      Vec chains[kKeys][kRows] = {};
+      const auto step = [&](Index at, Index count) {
+        FASTERATTN_UNROLL
+        for (int n = 0; n < kKeys; ++n) {
+          const Vec key = load(each[n] + at, count);
+          FASTERATTN_UNROLL
+          for (int r = 0; r < kRows; ++r)
+            chains[n][r] = multiply_add(load(rows[r] + at), key, chains[n][r]);
+        }
+      };
+      Index at = 0;
+      for (; at + kLanes <= keys.width; at += kLanes) step(at, kLanes);
+      if (at < keys.width) step(at, keys.width - at);
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kKeys * kRows; ++n)
+        sums[n % kRows][lane + n / kRows] = chains[n / kRows][n % kRows];
+      // Two streams, each in order, are what memory serves fastest.
+      for (Index key = first + lane; fetch && key < smaller(first + lane + kKeys, keys.count);
+           ++key) {
         fetch_row<T>(keys, key + kKeysAhead);
         fetch_row<T>(used_next, key);
       }
     }
+    FASTERATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) store(result[r] + first, reduce_each<Sum>(sums[r]) * scale);
   }
 }
 
@@ -85,7 +116,10 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
                           Matrix result, Prefetcher& prefetcher) {
   if (tile.in_place()) {
     return with_operand_type(tile.keys().dtype, [&](auto element) {
-      dot_in_place<decltype(element)>(rows, tile, bits, scale, result, prefetcher.worthwhile());
+      with_constant<kFewRows>(bits.count, [&](auto count) {
+        dot_in_place<decltype(element), count()>(rows, tile, bits, scale, result,
+                                                 prefetcher.worthwhile());
+      });
     });
   }
   const Index width = tile.keys().width, depth = ceil_div(width, kPack);

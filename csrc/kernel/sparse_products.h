@@ -6,14 +6,6 @@
 namespace fasterattn {
 namespace {
 
-template <int kVectors, class Use>
-FASTERATTN_INLINE void with_constant(Index count, const Use& use) {
-  if constexpr (kVectors > 1) {
-    if (count < kVectors) return with_constant<kVectors - 1>(count, use);
-  }
-  use(std::integral_constant<int, kVectors>{});
-}
-
 // Calls `use(at, vectors)` for panels that cover `count` vectors; `vectors` is a constant.
 template <class Use>
 FASTERATTN_INLINE void for_each_panel(Index count, const Use& use) {
