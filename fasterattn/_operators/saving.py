@@ -58,6 +58,7 @@ def watched(ctx: Any, result: Tensor) -> Tensor:
     """What to save for a plain `result` that goes to the caller. Ask `was_changed` before use."""
     ctx.watcher = watcher = result.detach()  # it counts the changes, and holds no memory
     watcher.data = _NO_MEMORY
+    ctx.changes = changes_of(watcher)  # filling the result may have counted
     return result.data
 
 
@@ -68,7 +69,7 @@ def watched_or_copied(ctx: Any, result: Tensor) -> Tensor:
 
 def was_changed(ctx: Any) -> bool:
     watcher = getattr(ctx, "watcher", None)
-    return watcher is not None and changes_of(watcher) != 0
+    return watcher is not None and (ctx.changes is None or changes_of(watcher) != ctx.changes)
 
 
 def lasting(name: str, option: Tensor, operands: Sequence[Tensor]) -> Tensor:

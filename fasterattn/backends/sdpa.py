@@ -17,7 +17,8 @@ from fasterattn.backends import reference
 # that is its only one for old GPUs and large heads.
 _ALIGNMENT = 8
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-_LACKED = tuple(name for name in Problem._fields if name not in fields_with(Role.TORCH_SDPA))
+_NO_OBSTACLE = fields_with(Role.TORCH_SDPA | Role.BOOKKEEPING)
+_LACKED = tuple(name for name in Problem._fields if name not in _NO_OBSTACLE)
 
 
 def lacks(problem: Problem) -> str | None:
