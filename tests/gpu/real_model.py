@@ -32,7 +32,10 @@ def step(model, tokens, backend=None, top_k=None):
     if backend is not None:
         fasterattn.convert(model, top_k=top_k)
     weights = [block.attn.c_attn.weight for block in model.transformer.h]
-    with mock.patch.object(backends, "choose", lambda *_: backend):
+    with (
+        mock.patch.object(backends, "choose", lambda *_: backend),
+        mock.patch.object(backends.cpu, "forward_if_simple", lambda *_: None),
+    ):
         logits = model(tokens, use_cache=False).logits
     loss = torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:])
     return logits.detach(), torch.stack(torch.autograd.grad(loss, weights))
