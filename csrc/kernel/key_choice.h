@@ -44,6 +44,9 @@ class TopKChooser {
 
   ScoreRow whole_row(int r) const { return scores_.row(r); }
   Real threshold(int r) { return selector_.threshold(scores_.row(r)); }
+  Index kept_by(int r, Real threshold) const {
+    return ThresholdSearch::count_from(scores_.row(r).scores, scores_.row(r).length(), threshold);
+  }
 
  private:
   bool choose_by_screen(int r) {

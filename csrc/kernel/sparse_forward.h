@@ -82,10 +82,14 @@ class TopKWorker {
     crowded_rows_ = 0;
     strip.for_each_row([&](int r, Index head, Index row) {
       const SavedKeys saved(results_.statistics, strip.sequence, head, row);
-      Real threshold;
-      if (chooser_.is_crowded(problem_.top_k)) {
+      Real threshold = kLowest;
+      bool is_crowded = chooser_.is_crowded(problem_.top_k);
+      // After a row that was crowded by ties, this one is counted before its keys are listed.
+      if (is_crowded || crowded_rows_ << 1 >> r & 1) {
         threshold = chooser_.threshold(r);
-      } else {
+        is_crowded = is_crowded || chooser_.is_crowded(chooser_.kept_by(r, threshold));
+      }
+      if (!is_crowded) {
         const KeyList& kept = chooser_.choose(r, head, row);
         threshold = kept.threshold;
         if (!chooser_.is_crowded(kept.count)) {

@@ -40,6 +40,13 @@ class ThresholdSearch {
     return narrow_down(scores, count, {-reduce<Max>(-least), reduce<Max>(most), visible}, guess);
   }
 
+  static Index count_from(const Real* scores, Index count, Real pivot) {
+    Integers reach{};
+#pragma GCC unroll 4
+    for (Index at = 0; at < count; at += kLanes) reach -= load(scores + at) >= pivot;
+    return sum_lanes(reach);
+  }
+
  private:
   static constexpr int kMostCounts = 12;  // smooth scores need about four
   static constexpr Index kFewToRank = 16;
@@ -57,13 +64,6 @@ class ThresholdSearch {
     Index sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += lanes[lane];
     return sum;
-  }
-
-  static Index count_from(const Real* scores, Index count, Real pivot) {
-    Integers reach{};
-#pragma GCC unroll 4
-    for (Index at = 0; at < count; at += kLanes) reach -= load(scores + at) >= pivot;
-    return sum_lanes(reach);
   }
 
   Real narrow_down(const Real* scores, Index count, Bracket bracket, Guess guess) const {

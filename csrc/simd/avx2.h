@@ -54,6 +54,11 @@ FASTERATTN_INLINE Vec load_repeated(const Real* from) {
   return _mm256_set_m128(once, once);
 }
 
+FASTERATTN_INLINE void load_halves(Halves& to, const void* first, const void* second) {
+  to = bit_cast<Halves>(_mm_unpacklo_epi64(_mm_loadl_epi64(static_cast<const __m128i*>(first)),
+                                           _mm_loadl_epi64(static_cast<const __m128i*>(second))));
+}
+
 FASTERATTN_INLINE Words widen(Halves halves) {
   return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
 }
