@@ -7,7 +7,7 @@ import triton.language as tl
 
 from fasterattn.kernels import softmax
 from fasterattn.kernels.arguments import Call, Region, Spec, View, decode_region, view
-from fasterattn.kernels.blocks import Area, Rows, own_rows
+from fasterattn.kernels.blocks import Area, Rows, keys_at, own_rows
 from fasterattn.kernels.forward import Output
 from fasterattn.kernels.gradients import (
     AGAIN,
@@ -24,9 +24,9 @@ from fasterattn.kernels.gradients import (
 from fasterattn.kernels.memory import load_tile, row_number, scaled, store_tile, zero_tile
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import add_product, dot_products, pair_products, score
+from fasterattn.kernels.scores import Tile, add_product, dot_products, pair_products, score
 from fasterattn.kernels.softmax import Normaliser
-from fasterattn.kernels.walk import key_walks, tile_at
+from fasterattn.kernels.walk import key_walks, step_at
 
 
 class OwnRows(NamedTuple):
@@ -81,9 +81,11 @@ def _add_keys(
 ) -> tl.tuple:
     edge: tl.constexpr = loop != INTERIOR
     walk = key_walks(call, region, own.area, own.rows, loop == AGAIN, spec)[1 if edge else 0]
+    key_head = own.rows.head // region.group  # in the loop, as in `tile_at`, it spills on sm_120
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in tl.range(walk.first, walk.stop, num_stages=1 if loop == AGAIN else None):
-            tile = tile_at(call, region, own.area, own.rows, walk, step, spec)
+            start, kind = step_at(call, walk, step, spec)
+            tile = Tile(own.area, own.rows, keys_at(own.area, key_head, start, spec), kind)
             key = load_tile(call.key, tile.keys, edge)
             value = load_tile(call.value, tile.keys, edge)
             scores, softcap_derivative = score(call, region, tile, (own.query, key), edge, spec)
