@@ -139,7 +139,8 @@ def test_vmap_of_values_and_gradients(target, ran, in_dims, argnums, backward_ca
         for x, dim in zip(samples, in_dims, strict=True)
     ]
     assert_close(mapped("triton"), mapped("reference"), rtol=1e-5, atol=1e-4)
-    assert ran == ["forward", "weights"] + ["backward"] * backward_calls
+    # torch.func.grad keeps its backward pass differentiable, so the weights are computed again.
+    assert ran == ["forward", "weights", "weights"] + ["backward"] * backward_calls
 
 
 def test_vmap_in_16_bits_gives_each_samples_own_results(target, ran):
