@@ -13,12 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fasterattn
 from fasterattn._bench import patterns, peers
-from fasterattn._bench.case import OURS, Case, Contest, errors_if_right, require_right
+from fasterattn._bench.case import CHECKED_ROWS, OURS, Case, Contest, errors_if_right, require_right
 from fasterattn._bench.peers import Call, Options
 from fasterattn._core.messages import first_line
 from fasterattn.testing import _verify
 
-_CHECKED_ROWS = 16
 _CHECKED_GRADIENT_LENGTH = 1024  # the float64 oracle holds several L x S matrices
 _MOST_COUNTED_PAIRS = 2**28
 _OPERANDS = ("query", "key", "value")
@@ -149,7 +148,7 @@ class AttentionCase(CallCase):
             return {}  # each contender drops other weights; ours were checked with the gradients
         if "top_k" in options or "indices" in options:
             calls = {n: c for n, c in calls.items() if n == OURS or n.startswith("textbook")}
-        rows = torch.linspace(0, self.shape[2] - 1, _CHECKED_ROWS).long().unique()
+        rows = self.checked_rows
         given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True))
         given |= peers.keywords(options)
         return errors_if_right(
@@ -197,7 +196,7 @@ class PackedCase(CallCase):
                 self._check_gradients(device, backend)
             outputs = _outputs({OURS: lambda: padded(ours()), **others})
             given: dict[str, Any] = dict(zip(_OPERANDS, operands, strict=True)) | options
-            rows = torch.arange(min(*lengths, 2 * _CHECKED_ROWS))
+            rows = torch.arange(min(*lengths, 2 * CHECKED_ROWS))
             with torch.no_grad():
                 return errors_if_right(_verify.check_rows(outputs, rows, **given))
 

@@ -9,6 +9,7 @@ import torch
 from fasterattn.testing._verify import Deviation
 
 OURS = "fasterattn"
+CHECKED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Case(ABC):
     @property
     def key_count(self) -> int:
         return self.shape[2] if self.keys is None else self.keys
+
+    @property
+    def checked_rows(self) -> torch.Tensor:
+        """The queries whose results are judged at full size."""
+        return torch.linspace(0, self.shape[2] - 1, CHECKED_ROWS).long().unique()
 
     @abstractmethod
     def prepare(self, device: torch.device, backend: str) -> Contest:

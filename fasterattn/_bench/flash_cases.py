@@ -14,7 +14,6 @@ from fasterattn._bench.peers import Call
 from fasterattn.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from fasterattn.testing import _verify
 
-_CHECKED_ROWS = 16
 _PAGE_SIZE = 16
 _GROUP = 4  # query heads for each key head
 
@@ -35,7 +34,7 @@ class LayoutCase(Case):
 
         def check() -> dict[str, float]:
             outputs = {OURS: calls[OURS]().transpose(1, 2), "attention": calls["attention"]()}
-            rows = torch.linspace(0, length - 1, _CHECKED_ROWS).long().unique()
+            rows = self.checked_rows
             found = _verify.check_rows(outputs, rows, query=query, key=key, value=value)
             return errors_if_right(found)
 

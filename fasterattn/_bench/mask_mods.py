@@ -10,8 +10,6 @@ from fasterattn._bench import patterns
 from fasterattn._bench.case import OURS, Case, Contest, errors_if_right
 from fasterattn.testing import _verify
 
-_CHECKED_ROWS = 16
-
 
 @dataclass(frozen=True)
 class MaskModCase(Case):
@@ -30,7 +28,7 @@ class MaskModCase(Case):
             return fasterattn.attention(query, key, value, mask=mask.to(device), backend=backend)
 
         def check() -> dict[str, float]:
-            rows = torch.linspace(0, length - 1, _CHECKED_ROWS).long().unique()
+            rows = self.checked_rows
             given = {"query": query, "key": key, "value": value, "window": options["window"]}
             return errors_if_right(_verify.check_rows({OURS: build_and_attend()}, rows, **given))
 

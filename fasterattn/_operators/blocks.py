@@ -94,28 +94,26 @@ def part_of(problem: Problem, block: Block) -> Problem:
     }
     if (slopes := problem.alibi_slopes) is not None:
         fields["alibi_slopes"] = block.cut(slopes, ("heads", "sequences")[: slopes.dim()])
-    mask = None
-    for other in _masks(problem, block, fields["query"]):
-        mask = other if mask is None else mask & other
     if problem.indices is not None:
         heads = "heads" if problem.indices.shape[1] == problem.query.shape[1] else "key_heads"
         fields["indices"] = block.cut(problem.indices, ("batch", heads, "rows", None))
     absent: dict[str, Any] = {"bias": None, "sinks": None, "alibi_slopes": None}
     return Problem(
-        **absent | fields, mask=mask, seed=None, left=problem.left, right=problem.right,
-        query_offset=block.query_offset, top_k=problem.top_k, scale=problem.scale,
-        softcap=problem.softcap, dropout_p=0.0, index_block_size=problem.index_block_size,
+        **absent | fields, mask=_mask_of(problem, block), seed=None, left=problem.left,
+        right=problem.right, query_offset=block.query_offset, top_k=problem.top_k,
+        scale=problem.scale, softcap=problem.softcap, dropout_p=0.0,
+        index_block_size=problem.index_block_size,
     )  # fmt: skip
 
 
-def _masks(problem: Problem, block: Block, query: Tensor) -> Iterator[Tensor]:
-    if problem.mask is not None:
-        yield block.cut(problem.mask, _OF_SCORES)
-    if problem.tile_offsets is not None:
-        offsets = block.cut(problem.tile_offsets, ("batch", "heads", None))
-        rows = torch.arange(block.rows.start, block.rows.stop, device=query.device)
-        size = problem.query.shape[2], problem.key.shape[2]
-        yield tiles_to_dense(offsets, *problem.tiles()[1:], size, rows)[..., block.keys]
+def _mask_of(problem: Problem, block: Block) -> Tensor | None:
+    """A problem has a mask or a SparseMask, never both."""
+    if problem.tile_offsets is None:
+        return None if problem.mask is None else block.cut(problem.mask, _OF_SCORES)
+    offsets = block.cut(problem.tile_offsets, ("batch", "heads", None))
+    rows = torch.arange(block.rows.start, block.rows.stop, device=problem.query.device)
+    size = problem.query.shape[2], problem.key.shape[2]
+    return tiles_to_dense(offsets, *problem.tiles()[1:], size, rows)[..., block.keys]
 
 
 def _sequences(problem: Problem) -> list[tuple[range, range]]:
