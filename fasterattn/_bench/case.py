@@ -24,6 +24,8 @@ class Contest:
     flops: float | None = None
     bytes: float = 0
     unavailable: Mapping[str, str] = field(default_factory=dict)  # why each missing peer cannot run
+    # For a whole model: measures the part of its time on SDPA that goes to attention, from 0 to 1.
+    attention_share: Callable[[], float] | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Trial:
                 call()  # compiles, and starts thread pools
                 self._peaks[name] = timer.peak_bytes(call)
                 self._samplers[name] = timer.sampler(call, case.replayed)
+        self._attention_share = contest.attention_share and contest.attention_share()
 
     def run_round(self) -> None:
         """Measures the ceilings, draws new inputs, and times each contender once."""
@@ -62,6 +63,7 @@ class Trial:
         ours_alone = {
             "ceiling_share": self._ceilings and self._ceilings.least_seconds() / own_seconds,
             "tflops": flops and flops / own_seconds / 1e12,
+            "attention_share": self._attention_share,
             "unavailable": dict(self.contest.unavailable),
         }
         return [
