@@ -14,11 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 import fasterattn
 from fasterattn._bench import patterns, peers
 from fasterattn._bench.case import CHECKED_ROWS, OURS, Case, Contest, errors_if_right, require_right
+from fasterattn._bench.optional_peers import OPTIONAL, missing_package
 from fasterattn._bench.peers import Call, Options
 from fasterattn._core.messages import first_line
 from fasterattn.testing import _verify
 
 _CHECKED_GRADIENT_LENGTH = 1024  # the float64 oracle holds several L x S matrices
+_CHECKED_GRADIENT_KEYS, _CHECKED_GRADIENT_GROUP = 4096, 4
 _MOST_COUNTED_PAIRS = 2**28
 _OPERANDS = ("query", "key", "value")
 
@@ -51,13 +53,18 @@ class CallCase(Case):
         calls, unavailable = {}, {}
         query, key, value = operands
         for name in self.peers:
+            if name in OPTIONAL and (not query.is_cpu or missing_package(name)):
+                continue
             try:
                 with peers.forced_backend(name), warnings.catch_warnings():
                     warnings.simplefilter("ignore", UserWarning)  # SDPA refuses at great length
-                    if (call := peers.PEERS[name](query, key, value, options)) is not None:
-                        passes(call)()
-                        calls[name] = call
-            except RuntimeError as error:  # it has no kernel for this, or runs out of memory
+                    call = (peers.PEERS | OPTIONAL)[name](query, key, value, options)
+                    passes(call)()
+                calls[name] = call
+            # It has no kernel for this, runs out of memory, or was built for another torch.
+            except (RuntimeError, ImportError, AttributeError, OSError) as error:
+                if name not in OPTIONAL and not isinstance(error, RuntimeError):
+                    raise
                 unavailable[name] = first_line(error)
         return calls, unavailable
 
@@ -110,10 +117,11 @@ class AttentionCase(CallCase):
     def check_gradients(self, device: torch.device, backend: str) -> None:
         """And the whole output, on the same case with fewer heads and tokens."""
         batch, heads, queries, size = self.shape
-        group = heads // (self.key_heads or heads)
-        heads = min(heads, 2 * group)
+        group = min(heads // (self.key_heads or heads), _CHECKED_GRADIENT_GROUP)
+        heads = min(self.key_heads or heads, 2) * group
         shape = min(batch, 2), heads, min(queries, _CHECKED_GRADIENT_LENGTH), size
-        smaller = dataclasses.replace(self, shape=shape, key_heads=heads // group)
+        keys = self.keys and min(self.keys, _CHECKED_GRADIENT_KEYS)
+        smaller = dataclasses.replace(self, shape=shape, keys=keys, key_heads=heads // group)
         operands, options = smaller._arguments(device)
         options = peers.keywords(options) | {"return_lse": False}  # the kernels that are timed
         require_right(_verify.compare(*operands, backend=backend, **options))

@@ -1,7 +1,7 @@
 """What a benchmark case is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -38,12 +38,18 @@ class Case(ABC):
     for_gpu: bool = False  # whether the sizes and floors are a GPU's, and not the CPU's
     replayed: bool = False  # timed as a CUDA graph, which leaves out the host's time
     fixed_tokens: int | None = None  # B x L, if the family keeps that fixed as L grows
+    best_mkl: bool = False  # whether it may be timed only with torch's MKL at its best
 
     @property
     def name(self) -> str:
         words = "".join(c if c.isalnum() else " " for c in self.family).split()
         size = "x".join(map(str, self.shape)) + ("" if self.keys is None else f"-on-{self.keys}")
         return "-".join([*words, size]).lower()
+
+    @property
+    def title(self) -> str:
+        """As the table prints it."""
+        return f"{self.family} {describe_size(self.shape, self.key_count)}"
 
     @property
     def key_count(self) -> int:
@@ -57,6 +63,10 @@ class Case(ABC):
     @abstractmethod
     def prepare(self, device: torch.device, backend: str) -> Contest:
         """`backend` is fasterattn's own for `device`."""
+
+
+def describe_size(shape: Sequence[int], keys: int) -> str:
+    return ",".join(map(str, shape)) + ("" if keys == shape[2] else f" on {keys}")
 
 
 class WrongResult(Exception):

@@ -1,14 +1,12 @@
 """The versions and hardware that a bug report or a benchmark result needs."""
 
-import contextlib
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
 import fasterattn
+from fasterattn._bench import mkl, processor
 from fasterattn._core.extension import extension
 from fasterattn._core.messages import first_line
 
@@ -23,7 +21,7 @@ def environment() -> dict[str, str | int | None]:
         "triton": triton,
         "transformers": _version("transformers"),
         "system": f"{platform.system()} {platform.machine()}",
-        "processor": _processor(),
+        "processor": processor.name(),
         "gpu": gpu,
         "gpu tiles": _gpu_tiles() if gpu and triton else None,
         "backends": "cpu, triton, reference" if gpu and triton else "cpu, reference",
@@ -31,6 +29,8 @@ def environment() -> dict[str, str | int | None]:
         "instruction sets": ", ".join(extension.instruction_sets()),
         "top-k screen": "8-bit" if extension.has_screen() else None,
         "torch instruction set": torch.backends.cpu.get_cpu_capability(),
+        "torch mkl": mkl.state(),
+        "amx": "unused: torch may win in bfloat16" if processor.has_amx() else None,
         "compiler": extension.COMPILER,
         "openmp": "yes" if extension.OPENMP else "no: the kernels use their own thread pool",
         "threads": torch.get_num_threads(),
@@ -51,10 +51,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()

@@ -1,12 +1,11 @@
 """The other implementations, each given its best form of a problem.
 
 A peer takes the arguments of `fasterattn.attention`, does any preparation that a user could do
-once, and returns the call to time; or None if it is not installed for that device.
+once, and returns the call to time.
 """
 
 import contextlib
 import functools
-import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +20,7 @@ from fasterattn._functional.attention import attention
 
 Call = Callable[[], Tensor]
 Options = dict[str, Any]
+Peer = Callable[[Tensor, Tensor, Tensor, Options], Call]
 
 OWN_DENSE = "fasterattn-dense"
 OWN_INFINITE = "fasterattn-inf"
@@ -48,8 +48,29 @@ def visible(query: Tensor, key: Tensor, options: Options) -> Tensor | None:
         return mask.to_dense() if isinstance(mask, SparseMask) else mask
     if not options.get("causal") and "window" not in options:
         return None
+    first, last = _band(key, options)
+    return query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_(last).triu_(first)
+
+
+def _band(key: Tensor, options: Options) -> tuple[int, int]:
+    """The first and last key that the first query sees, were there keys without end."""
     left, right = options.get("window", (key.shape[2], 0))
-    return query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril(right).triu(-left)
+    position = options.get("query_offset", 0)
+    return position - left, position + (0 if options.get("causal") else right)
+
+
+def sdpa_arguments(
+    query: Tensor, key: Tensor, value: Tensor, options: Options
+) -> tuple[list[Tensor], Tensor | None, bool]:
+    """The operands, mask and `is_causal` that cost SDPA the least."""
+    if "query_offset" in options:  # the queries come last, so the oldest keys may be of no use
+        start = max(_band(key, options)[0], 0)
+        key, value = key[:, :, start:], value[:, :, start:]
+        options = options | {"query_offset": options["query_offset"] - start}
+        return [query, key, value], visible(query, key, options) if query.shape[2] > 1 else None, False
+    causal = options.get("causal", False) and "window" not in options
+    mask = options.get("bias", None if causal else visible(query, key, options))
+    return [query, key, value], mask, causal
 
 
 def own(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
@@ -59,8 +80,7 @@ def own(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """Dense, whatever `top_k` says."""
-    causal = options.get("causal", False)
-    mask = options.get("bias", None if causal else visible(query, key, options))
+    (query, key, value), mask, causal = sdpa_arguments(query, key, value, options)
     dropout_p, grouped = options.get("dropout_p", 0.0), key.shape[1] != query.shape[1]
     return lambda: scaled_dot_product_attention(
         query, key, value, mask, dropout_p, causal, enable_gqa=grouped
@@ -69,7 +89,10 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
 
 def folded_sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """With each group of heads folded into the query axis, so that they share the keys' reads."""
-    call = sdpa(query.view(*key.shape[:2], -1, query.shape[3]), key, value, options)
+    (_, key, value), mask, causal = sdpa_arguments(query, key, value, options)
+    if causal or mask is not None:
+        raise ValueError("folded queries lose their positions, so they cannot take a mask")
+    call = sdpa(query.view(*key.shape[:2], -1, query.shape[3]), key, value, {})
     return lambda: call().reshape(query.shape)
 
 
@@ -92,7 +115,13 @@ def textbook_from_scores(
 def textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     mask, root = visible(query, key, options), math.sqrt(query.shape[3])
     hidden = None if mask is None else ~mask
-    return lambda: textbook_from_scores(query / root @ key.mT, value, hidden, options)[0]
+    group = query.shape[1] // key.shape[1]
+
+    def call() -> Tensor:
+        keys, values = (x if group == 1 else x.repeat_interleave(group, 1) for x in (key, value))
+        return textbook_from_scores(query / root @ keys.mT, values, hidden, options)[0]
+
+    return call
 
 
 def compiled_textbook(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
@@ -127,40 +156,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     return lambda: compiled(query, key, value, block_mask=block_mask)
 
 
-def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call | None:
-    """Its fused MultiHeadAttention operator. That takes the query as [B, L, H x E], and is timed
-    on a copy in that layout."""
-    if not query.is_cpu or not all(
-        importlib.util.find_spec(name) for name in ("onnx", "onnxruntime")
-    ):
-        return None
-    import onnxruntime
-    from onnx import TensorProto, helper
-
-    batch, heads, length, _ = query.shape
-    node = helper.make_node(
-        "MultiHeadAttention", ["q", "k", "v"], ["o"], domain="com.microsoft",
-        num_heads=heads, unidirectional=int(options.get("causal", False)),
-    )  # fmt: skip
-    *inputs, output = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in "qkvo")
-    model = helper.make_model(
-        helper.make_graph([node], "attention", inputs, [output]),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
-        ir_version=9,
-    )
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    settings.log_severity_level = 3
-    # Its idle threads would otherwise spin through the next contender's turn.
-    settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    feed = {"q": query.transpose(1, 2).flatten(2).numpy(), "k": key.numpy(), "v": value.numpy()}
-    return lambda: (
-        torch.from_numpy(session.run(None, feed)[0]).view(batch, length, heads, -1).transpose(1, 2)
-    )
-
-
-PEERS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Call | None]] = {
+PEERS: dict[str, Peer] = {
     "sdpa": sdpa,
     **dict.fromkeys(SDPA_BACKENDS, sdpa),
     "sdpa-folded": folded_sdpa,
@@ -169,5 +165,4 @@ PEERS: dict[str, Callable[[Tensor, Tensor, Tensor, Options], Call | None]] = {
     OWN_DENSE: own_dense,
     OWN_INFINITE: own_infinite,
     "flex": flex,
-    "onnxruntime": onnxruntime,
 }

@@ -12,6 +12,7 @@ from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
 from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
+from fasterattn._bench.optional_peers import OPTIONAL
 from fasterattn._bench.patterns import (
     additive,
     bias,
@@ -27,11 +28,14 @@ from fasterattn._bench.patterns import (
     window_tensor,
 )
 from fasterattn._bench.peers import OWN_DENSE, OWN_INFINITE
+from fasterattn._core.extension import extension
 
 BERT, LONG, LONGER, T5 = (4, 12, 512, 64), (1, 8, 2048, 64), (1, 4, 4096, 64), (4, 8, 512, 64)
 UNFUSED = ("sdpa", "textbook")
 BESIDE_DENSE = (OWN_DENSE, *UNFUSED)
-EVERY_PEER = ("sdpa", "textbook", "flex", "onnxruntime")
+EVERY_PEER = (*UNFUSED, "flex", *OPTIONAL)
+FUSED = ("sdpa", "openvino", "zentorch")  # those that take masks and 16-bit operands
+_BF16_FLOORS = dict.fromkeys(FUSED, 1.2) if extension.instruction_set() == "avx512_bf16" else {}
 
 _dense = partial(AttentionCase, "dense forward")
 _causal_case = partial(AttentionCase, "causal forward", options=causal)
@@ -46,13 +50,15 @@ CORE: list[AttentionCase] = [
     _dense((1, 8, 2048, 128), {"sdpa": 1.1}, peers=EVERY_PEER),
     _causal_case(BERT, {"sdpa": 1.8}, peers=EVERY_PEER),
     _causal_case(LONG, {"sdpa": 1.8}, peers=EVERY_PEER),
-    AttentionCase("padding mask", BERT, {"sdpa": 2.0}, options=padding, peers=UNFUSED),
+    AttentionCase("padding mask", BERT, {"sdpa": 2.0}, options=padding,
+                  peers=(*FUSED, "textbook")),
     AttentionCase("window of 256", LONGER, {"sdpa": 12, "flex": 3}, peers=("sdpa", "flex"),
                   options=window),
     AttentionCase("window of 256 as a mask", LONGER, {"sdpa": 8, "flex": 3},
                   peers=("sdpa", "flex"), options=window_tensor),
-    AttentionCase("T5 bias", T5, {"sdpa": 1.3}, options=t5_bias, peers=UNFUSED),
-    AttentionCase("bfloat16 forward", BERT, {"sdpa": 1.3}, dtype=torch.bfloat16),
+    AttentionCase("T5 bias", T5, {"sdpa": 1.3}, options=t5_bias, peers=(*FUSED, "textbook")),
+    AttentionCase("bfloat16 forward", BERT, {"sdpa": 1.3}, dtype=torch.bfloat16, peers=FUSED),
+    AttentionCase("bfloat16 forward", LONG, _BF16_FLOORS, dtype=torch.bfloat16, peers=FUSED),
     AttentionCase("float16 forward", BERT, {"sdpa": 1.3}, dtype=torch.float16),
     _training("dense forward+backward", BERT, {"sdpa": 1.25}),
     _training("dense forward+backward", LONG, {"sdpa": 1.0}),
@@ -73,22 +79,21 @@ CORE: list[AttentionCase] = [
 ]
 
 QUICK: list[AttentionCase] = [
-    replace(case, peers=tuple(name for name in case.peers if name not in ("flex", "onnxruntime")))
+    replace(case, peers=tuple(name for name in case.peers if name not in ("flex", *OPTIONAL)))
     for case in CORE
     if case.shape in (BERT, LONG) and (case.shape == BERT or not case.backward)
     and case.dtype is torch.float32
 ]
 
-# For a run with both sides held to AVX2. ONNX Runtime has no switch for that.
+# For a run with both sides held to AVX2. The optional peers are not.
 AVX2: list[AttentionCase] = [
     replace(case, family=f"AVX2 {case.family}", floors={"sdpa": 1.1},
             peers=tuple(name for name in case.peers if name in (OWN_DENSE, "sdpa")))
     for case in CORE
 ]
 
-# For a run in which torch's MKL takes an AMD processor for Intel's, and so uses its fastest code.
 MKL: list[AttentionCase] = [
-    replace(case, family=f"MKL {case.family}",
+    replace(case, family=f"MKL {case.family}", best_mkl=True,
             peers=tuple(name for name in case.peers if name.startswith((OWN_DENSE, "sdpa"))))
     for case in CORE
 ]

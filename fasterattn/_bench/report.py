@@ -7,10 +7,11 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from fasterattn._bench.case import describe_size
 from fasterattn._bench.environment import environment
 from fasterattn._core import strict_json
+from fasterattn._core.bench_results import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 Result = dict[str, Any]
 _CEILING_NOTE = "Ceiling: share of the multiply-add or memory limit. "
 
@@ -28,8 +29,11 @@ def by_case(results: list[Result]) -> list[list[Result]]:
 
 
 def describe_shape(result: Result) -> str:
-    shape = ",".join(map(str, result["shape"]))
-    return shape if result["keys"] == result["shape"][2] else f"{shape} on {result['keys']}"
+    return describe_size(result["shape"], result["keys"])
+
+
+def best_peer(group: list[Result]) -> Result | None:
+    return min(group[1:], key=lambda result: result["seconds"], default=None)
 
 
 def describe_time(seconds: float) -> str:
@@ -46,31 +50,36 @@ def to_table(results: list[Result]) -> Table:
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
-        caption="Speed-up: the peer's time over fasterattn's. "
+        caption="Speed-up: the peer's time over fasterattn's. Best peer: that for the fastest, *. "
         f"Error: largest, against float64. {rate}In top-k cases, sdpa is dense.",
         caption_justify="left",
     )
     table.add_column("case [B,H,L,E]", overflow="fold")
     table.add_column("contender", no_wrap=True)
-    for heading in ("time", "speed-up", "error", "peak MB", "TFLOP/s" if on_gpu else "ceiling"):
+    rate_heading = "TFLOP/s" if on_gpu else "ceiling"
+    for heading in ("time", "speed-up", "best\npeer", "error", "peak\nMB", rate_heading):
         table.add_column(heading, justify="right", no_wrap=True)
     for group in by_case(results):
-        lines = [_cells(result, n > 0, on_gpu) for n, result in enumerate(group)]
-        lines += [[name, "cannot run", "", "", "", ""] for name in group[0]["unavailable"]]
+        lines = [_cells(result, group, on_gpu) for result in group]
+        lines += [[name, "cannot run", *[""] * 5] for name in group[0]["unavailable"]]
         columns = zip(*lines, strict=True)
         title = f"{group[0]['family']}\n{describe_shape(group[0])}"
+        if (share := group[0]["attention_share"]) is not None:
+            title += f"\nattention {share:.0%}"
         table.add_row(title, *("\n".join(column) for column in columns), end_section=True)
     return table
 
 
-def _cells(result: Result, peer: bool, on_gpu: bool) -> list[str]:
+def _cells(result: Result, group: list[Result], on_gpu: bool) -> list[str]:
     def optional(name: str, form: str, unit: float = 1) -> str:
         return "" if result[name] is None else format(result[name] / unit, form)
 
+    ours, best = result is group[0], best_peer(group)
     return [
         result["contender"],
         describe_time(result["seconds"]),
-        f"{result['speedup']:.2f}x" if peer else "",
+        "" if ours else f"{result['speedup']:.2f}x",
+        f"{best['speedup']:.2f}x" if ours and best else "*" * (result is best),
         optional("error", ".0e"),
         optional("peak_bytes", ".0f", 2**20),
         optional("tflops", ".3g") if on_gpu else optional("ceiling_share", ".0%"),

@@ -1,14 +1,18 @@
 """Checks a case, then times its contenders in turn."""
 
+import functools
 import math
+import time
 from typing import Any
 
+from fasterattn._bench import mkl
 from fasterattn._bench.case import OURS, Case
 from fasterattn._bench.ceilings import Ceilings
 from fasterattn._bench.peers import forced_backend
-from fasterattn._bench.timers import CPU, Timer
+from fasterattn._bench.timers import CPU, Sampler, Timer, Work
 
 _MOST_WARMED_SECONDS = 0.25
+_LONG_CALL_SECONDS = 1.0  # beside which what only a first call does is negligible
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
 
 
@@ -24,13 +28,20 @@ class Trial:
         if timer is CPU and contest.flops is not None:
             self._ceilings = Ceilings(case.dtype, contest.flops, contest.bytes)
         self._rounds = 0
-        self._peaks, self._samplers = {}, {}
+        self._peaks: dict[str, int | None] = {}
+        self._samplers: dict[str, Sampler] = {}
         for name, call in contest.contenders.items():
             with forced_backend(name):
-                call()  # compiles, and starts thread pools
-                self._peaks[name] = timer.peak_bytes(call)
-                self._samplers[name] = timer.sampler(call, case.replayed)
+                self._peaks[name], self._samplers[name] = self._warm_up(call)
         self._attention_share = contest.attention_share and contest.attention_share()
+
+    def _warm_up(self, call: Work) -> tuple[int | None, Sampler]:
+        """The call's peak memory, and how to time it."""
+        start = time.perf_counter()
+        peak = self.timer.peak_bytes(call)  # which also starts thread pools
+        if self.timer is CPU and time.perf_counter() - start > _LONG_CALL_SECONDS:
+            return peak, functools.partial(CPU.seconds, call)
+        return self.timer.peak_bytes(call), self.timer.sampler(call, self.case.replayed)
 
     def run_round(self) -> None:
         """Measures the ceilings, draws new inputs, and times each contender once."""
@@ -60,7 +71,9 @@ class Trial:
         """One record for each contender, ours first."""
         case, flops, own_seconds = self.case, self.contest.flops, self._best[OURS]
         floors = case.floors if case.for_gpu or self.timer is CPU else {}
+        peers = {name: seconds for name, seconds in self._best.items() if name != OURS}
         ours_alone = {
+            "best_peer": min(peers, key=peers.__getitem__, default=None),
             "ceiling_share": self._ceilings and self._ceilings.least_seconds() / own_seconds,
             "tflops": flops and flops / own_seconds / 1e12,
             "attention_share": self._attention_share,
@@ -75,6 +88,7 @@ class Trial:
                 "fixed_tokens": case.fixed_tokens,
                 "dtype": str(case.dtype).removeprefix("torch."),
                 "device": str(self.timer.device),
+                "mkl": mkl.state() if self.timer is CPU else None,
                 "contender": name,
                 "clock": "replay" if case.replayed else "wall",
                 "seconds": seconds,

@@ -1,10 +1,8 @@
 """Time and memory against length, from the JSON that the benchmarks write."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-_FORMAT_VERSION = 1
-_REQUIRED = ("family", "shape", "keys", "dtype", "contender", "seconds")
+from fasterattn._core import bench_results
+from fasterattn._core.bench_results import Record
+
 _MARKERS = "osD^vP*Xh<>"  # one for each setting; the colour tells the contender
-_Record = Mapping[str, Any]
 
 
 class _Setting(NamedTuple):
@@ -48,7 +46,7 @@ def scaling(results: str | os.PathLike[str] | Mapping[str, Any]) -> Figure:
     Args:
         results: What `fasterattn bench --json` wrote: the file's path, or its loaded content.
     """
-    records = _load(results)
+    records = bench_results.read(results).records
     families = list(dict.fromkeys(record["family"] for record in records))
     contenders = list(dict.fromkeys(record["contender"] for record in records))
     quantities = [("seconds", 1e3, "time (ms)")]
@@ -79,45 +77,7 @@ def scaling(results: str | os.PathLike[str] | Mapping[str, Any]) -> Figure:
     return figure
 
 
-def _load(results: Any) -> list[_Record]:
-    name = "results"
-    if isinstance(results, str | os.PathLike):
-        name = os.fspath(results)
-        try:
-            results = json.loads(Path(name).read_bytes())  # from bytes, it also reads UTF-16
-        except ValueError as error:
-            raise ValueError(f"{name} is not JSON: {error}") from None
-    if not isinstance(results, Mapping) or not isinstance(results.get("results"), list):
-        raise ValueError(f"{name} is not what `fasterattn bench --json` writes: no list of results")
-    if results.get("format_version") != _FORMAT_VERSION:
-        raise ValueError(
-            f"{name} has format_version {results.get('format_version')!r}, expected "
-            f"{_FORMAT_VERSION}"
-        )
-    records = results["results"]
-    if "rehearsal" in results:
-        records = [_from_gpu_script(record) for record in records]
-    for index, record in enumerate(records):
-        missing = [f for f in _REQUIRED if not isinstance(record, Mapping) or f not in record]
-        if missing:
-            raise ValueError(f"result {index} of {name} lacks {', '.join(missing)}")
-    timed = [record for record in records if record["seconds"] is not None]
-    if not timed:
-        raise ValueError(f"{name} holds no measurements")
-    return timed
-
-
-def _from_gpu_script(record: Any) -> Any:
-    """The GPU script of 0.1.0 left out what all its cases shared, and named the pass apart."""
-    if not isinstance(record, Mapping) or not {"family", "pass", "shape"} <= record.keys():
-        return record
-    batch, _, queries, _ = record["shape"]
-    tokens = batch * queries if queries == record.get("keys") else None
-    shared = {"dtype": "bfloat16", "device": "cuda", "fixed_tokens": tokens}
-    return {**record, **shared, "family": f"{record['family']} {record['pass']}"}
-
-
-def _lines(records: list[_Record]) -> dict[tuple[str, _Setting], list[_Record]]:
+def _lines(records: list[Record]) -> dict[tuple[str, _Setting], list[Record]]:
     lines = defaultdict(list)
     for record in records:
         batch, heads, queries, features = record["shape"]
