@@ -40,13 +40,14 @@ __all__ = [
     "varlen_attention",
 ]
 
-# Imported on first use: they need packages that are optional or slow to load.
-_LAZY_MODULES = ("distributed", "huggingface", "plot")
+# Imported on first use: few programs need them, and some need optional or slow packages.
+_LAZY_MODULES = ("distributed", "huggingface", "plot", "testing")
 
 if TYPE_CHECKING:
     from fasterattn import distributed as distributed
     from fasterattn import huggingface as huggingface
     from fasterattn import plot as plot
+    from fasterattn import testing as testing
 else:
 
     def __getattr__(name: str) -> ModuleType:

@@ -20,7 +20,7 @@ from fasterattn.backends import reference
 
 _DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
 _SEED = 20
-_MOST_CLOSE_ROWS = 0.01
+MOST_CLOSE_ROWS = 0.01
 _NEAR_THE_SCALE = 1 / 8
 
 
@@ -114,14 +114,14 @@ def compare(
         return found
 
     mine = results(ours, given)
-    plain = results(_plain(problem, kept), given)
+    plain = results(plain_attention(problem, kept), given)
     exact = results(reference.attention(wide_problem), wide)
     if query.dtype is torch.float64:
         narrow = _cast(given, torch.float32)
-        rough = results(_plain(_seeded(lambda: _describe(narrow)), kept), narrow)
+        rough = results(plain_attention(_seeded(lambda: _describe(narrow)), kept), narrow)
         # `rough` misses a weight that is 1 in float32 only. Tripled seeds round its row afresh.
-        again = results(_plain(_seeded(lambda: _describe(given)), kept), given, gain=3)
-        plain = {name: _plain_float64(x, rough[name], again[name]) for name, x in exact.items()}
+        again = results(plain_attention(_seeded(lambda: _describe(given)), kept), given, gain=3)
+        plain = {name: plain_float64(x, rough[name], again[name]) for name, x in exact.items()}
     return [
         deviation(name, mine[name], plain[name], exact[name], 3 if "gradient" in name else 2)
         for name in mine
@@ -137,14 +137,17 @@ def check_rows(
     scores = reference.scores(wide_problem)
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
     judged = _judged_rows(wide_problem, scores, problem.query.dtype, exact_scores)
-    plain, exact = _plain(problem, kept)[0][judged], reference.attention(wide_problem)[0][judged]
+    plain, exact = (
+        plain_attention(problem, kept)[0][judged],
+        reference.attention(wide_problem)[0][judged],
+    )
     if problem.query.dtype is torch.float64:
         narrow = select_rows(_describe(_cast(given, torch.float32)), rows)
-        plain = _plain_float64(exact, _plain(narrow, kept)[0][judged], plain)
+        plain = plain_float64(exact, plain_attention(narrow, kept)[0][judged], plain)
     return [deviation(name, x[:, :, rows][judged], plain, exact) for name, x in outputs.items()]
 
 
-def _plain_float64(exact: Tensor, in_float32: Tensor, in_float64: Tensor) -> Tensor:
+def plain_float64(exact: Tensor, in_float32: Tensor, in_float64: Tensor) -> Tensor:
     """Nothing wider shows float64's own error, so float32's is scaled down to stand for it."""
     ratio = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
     noise = torch.maximum(ratio * (in_float32 - exact).abs(), (in_float64 - exact).abs())
@@ -188,7 +191,7 @@ def _describe(given: dict[str, Any]) -> Problem:
     return reference.without_cache(describe(**options))
 
 
-def _plain(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
+def plain_attention(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The reference in the inputs' own dtype, over the keys that the oracle kept."""
     return reference.attention(problem._replace(mask=kept, top_k=None), problem.query.dtype)
 
@@ -198,11 +201,16 @@ def _judged_rows(problem: Problem, scores: Tensor, dtype: torch.dtype, exact: bo
     if exact or problem.top_k is None or problem.top_k >= scores.shape[-1]:
         return scores.new_ones(scores.shape[:-1], dtype=torch.bool)
     last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
+    close = last - following <= score_rounding(problem, last, dtype)
+    close &= following != -math.inf
+    if close.sum() > math.ceil(MOST_CLOSE_ROWS * close.numel()):
+        raise AssertionError(f"{int(close.sum())} of {close.numel()} rows are too close to judge")
+    return ~close
+
+
+def score_rounding(problem: Problem, score: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, H, L]: how far rounding may move a row's `score` against another, for `dtype` inputs."""
     # A dot product's rounding follows the size of its terms, even where they cancel.
     typical_key = problem.key.detach().nan_to_num(0, 0, 0).square().mean().sqrt()
     terms = abs(problem.score_scale) * problem.query.detach().norm(dim=-1) * typical_key
-    close = last - following <= 4 * torch.finfo(score_dtype(dtype)).eps * (last.abs() + terms)
-    close &= following != -math.inf
-    if close.sum() > math.ceil(_MOST_CLOSE_ROWS * close.numel()):
-        raise AssertionError(f"{int(close.sum())} of {close.numel()} rows are too close to judge")
-    return ~close
+    return 4 * torch.finfo(score_dtype(dtype)).eps * (score.abs() + terms)
