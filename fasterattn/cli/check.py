@@ -1,4 +1,4 @@
-"""Compare this machine's kernels with the reference; exit with 1 on a mismatch."""
+"""Compare our kernels, or your function, with the reference; exit with 1 on a mismatch."""
 
 import argparse
 import contextlib
@@ -19,7 +19,9 @@ from fasterattn._bench.environment import environment
 from fasterattn._core.extension import extension, using_instruction_set
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.strict_json import to_json
+from fasterattn.cli import _function_check
 from fasterattn.cli._progress import with_progress
+from fasterattn.cli.errors import CommandError
 from fasterattn.testing import _verify
 
 FORMAT_VERSION = 1
@@ -35,10 +37,23 @@ _CALLS: dict[str, dict[str, Any]] = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--function",
+        metavar="MODULE:NAME",
+        help="check this function, which has the signature of torch's SDPA, and not our kernels",
+    )
+    parser.add_argument("--device", help="with --function: cpu (the default), cuda or cuda:N")
+    parser.add_argument(
+        "--dtype", nargs="+", choices=_DTYPES, help="with --function: only these dtypes"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.function is not None:
+        return _run_on_function(arguments)
+    if arguments.device is not None or arguments.dtype is not None:
+        raise CommandError("--device and --dtype need --function: our kernels are checked on all")
     forced = os.environ.get("FASTERATTN_ISA")
     names = [extension.instruction_set()] if forced else extension.instruction_sets()
     jobs = [(name, dtype) for name in names for dtype in _DTYPES]
@@ -59,6 +74,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         _print(results, passed)
     return 0 if passed else 1
+
+
+def _run_on_function(arguments: argparse.Namespace) -> int:
+    device = "cpu" if arguments.device is None else arguments.device
+    report = _function_check.report(arguments.function, device, arguments.dtype or _DTYPES)
+    if arguments.json:
+        header = {"format_version": FORMAT_VERSION, "environment": environment()}
+        print(to_json(header | report, indent=2))
+    else:
+        _function_check.show(report)
+    return 0 if report["passed"] else 1
 
 
 def _check(kernels: str, dtype: str) -> dict[str, Any]:

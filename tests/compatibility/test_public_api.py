@@ -11,7 +11,7 @@ from fasterattn.cli import main
 
 LINES = (Path(__file__).parents[1] / "data/public-api.txt").read_text().splitlines()
 PINNED = {line.partition("(")[0]: line for line in LINES}
-MODULES = ["layers", "nn", "flash_attn", "huggingface", "distributed", "plot"]
+MODULES = ["layers", "nn", "flash_attn", "huggingface", "distributed", "plot", "testing"]
 
 
 @pytest.mark.parametrize("name", PINNED)
@@ -32,7 +32,7 @@ def test_every_public_name_is_pinned():
     ("command", "flags"),
     [
         ("info", "--json"),
-        ("check", "--json"),
+        ("check", "--function --device --dtype --json"),
         ("bench", "--quick --suite --only --seconds --json"),
         ("compare", "--text --top-k --max-tokens --repeats --json"),
     ],
