@@ -20,14 +20,18 @@ Run = Callable[[Any, torch.dtype], Tensor]
 
 
 def module_contest(
-    modules: dict[str, nn.Module], run: Run, training: bool, timed: Run | None = None
+    modules: dict[str, nn.Module],
+    run: Run,
+    training: bool,
+    timed: Run | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Contest:
     """The last of `modules` is plain PyTorch; in float64, it is the oracle."""
 
     def contender(module: nn.Module) -> Callable[[], object]:
         def step() -> object:
             with torch.set_grad_enabled(training):
-                result = (timed or run)(module, torch.float32)
+                result = (timed or run)(module, dtype)
             if training:
                 result.square().mean().backward()
                 module.zero_grad()
@@ -37,7 +41,7 @@ def module_contest(
 
     @torch.no_grad()
     def check() -> dict[str, float]:
-        outputs = {name: run(module.eval(), torch.float32) for name, module in modules.items()}
+        outputs = {name: run(module.eval(), dtype) for name, module in modules.items()}
         *_, last = modules
         exact = run(copy.deepcopy(modules[last]).double(), torch.float64)
         for module in modules.values():

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from fasterattn._bench import derivatives, flash_cases, gpu_cases, top_k_cases
+from fasterattn._bench import derivatives, flash_cases, gpu_cases, model_cases, top_k_cases
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
-from fasterattn._bench.models import ModelCase, fill_from_distilgpt2
 from fasterattn._bench.modules import LayerCase, MultiheadCase, WeightsCase
 from fasterattn._bench.patterns import (
     additive,
@@ -163,20 +162,6 @@ MODULES: list[Case] = [
                 training=mode == "training")
       for kind in ("Encoder", "Decoder") for mode in ("inference", "training")),
 ]
-
-MODELS: list[Case] = [
-    ModelCase("MiniLM training step", (4, 12, 512, 32), {"sdpa": 2}, training=True,
-              model="sentence-transformers/all-MiniLM-L6-v2"),
-    ModelCase("T5 generation", (1, 8, 512, 64), {"sdpa": 1.0}, model="google-t5/t5-small",
-              kind="AutoModelForSeq2SeqLM", new_tokens=32),
-    ModelCase("BERT NER", (1, 12, 512, 64), {"sdpa": 1.0}, model="dslim/bert-base-NER",
-              kind="AutoModelForTokenClassification"),
-    ModelCase("distilgpt2", (1, 12, 1024, 64), {"sdpa": 1.0}, model="distilbert/distilgpt2",
-              kind="AutoModelForCausalLM"),
-    AttentionCase("top 10% on distilgpt2 activations", (1, 12, 1024, 64), {"textbook": 1.0},
-                  options=top_tenth, peers=BESIDE_DENSE, fill=fill_from_distilgpt2),
-    *top_k_cases.ON_ACTIVATIONS,
-]
 # fmt: on
 
 SUITES: dict[str, list[Case]] = {
@@ -192,7 +177,7 @@ SUITES: dict[str, list[Case]] = {
     "derivatives": derivatives.CASES,
     "flash": flash_cases.CASES,
     "modules": MODULES,
-    "models": MODELS,
+    "models": model_cases.CASES,
     "gpu-core": gpu_cases.CORE,
     "gpu-dense": gpu_cases.DENSE,
     "gpu-masks": gpu_cases.MASKS,

@@ -1,0 +1,120 @@
+"""Cases that time a language model at a long context: reading a prompt, or generating after it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._bench.attention_share import intercepting
+from fasterattn._bench.case import OURS, Contest, WrongResult, require_right
+from fasterattn._bench.models import ModelCase, converted_copy, load, story_tokens
+from fasterattn._bench.peers import OWN_DENSE
+from fasterattn._functional.attention import attention
+from fasterattn.testing import _verify
+
+_KIND = "AutoModelForCausalLM"
+_CHECKED_TOKENS = 160  # several tiles and several times k, yet quick in float64
+
+
+@dataclass(frozen=True)
+class DecoderCase(ModelCase):
+    """Prefill of L tokens; or, with `new_tokens`, that many greedy steps on a cache of `keys`."""
+
+    kind: str = _KIND
+    top_k: int | None = None
+    layers: int | None = None  # for a prefill: run only this many of the first
+
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        model = load(self.kind, self.model, self.dtype).to(device)
+        model.base_model.layers = model.base_model.layers[: self.layers]
+        ids = story_tokens(self.model, self.shape[0], self.key_count).to(device)
+        short = ids[:, :_CHECKED_TOKENS]
+        cache = self._filled_cache(model) if self.new_tokens else None
+        keyword = _cache_keyword(model)
+
+        def checked(model: Any, _: torch.dtype) -> Tensor:
+            """The logits of a short prefill, and of one step after it."""
+            held = {keyword: _empty_cache(model)}
+            prefill = model(short[:, :-1], **held, logits_to_keep=8)
+            step = model(short[:, -1:], **held)
+            return torch.cat([prefill.logits, step.logits], 1)
+
+        @torch.no_grad()
+        def timed(model: Any, _: torch.dtype) -> Tensor:
+            if cache is None:
+                return model(ids, use_cache=True, logits_to_keep=1).logits
+            token = ids[:, :1]
+            for _step in range(self.new_tokens):
+                token = model(token, **{keyword: cache}).logits.argmax(-1)
+            cache.crop(-self.new_tokens)
+            return token
+
+        dense = self.contest(model, checked, timed)
+        if self.top_k is None:
+            return dense
+        sparse = converted_copy(model, self.top_k)
+
+        def check() -> dict[str, float]:
+            dense.check()
+            return {OURS: self._top_k_error(sparse, short, backend)}
+
+        contenders: dict[str, Callable[[], object]] = {
+            OURS: functools.partial(timed, sparse, self.dtype),
+            OWN_DENSE: dense.contenders[OURS],
+            "sdpa": dense.contenders["sdpa"],
+        }
+        return replace(dense, contenders=contenders, check=check)
+
+    def _filled_cache(self, model: Any) -> Any:
+        cache = _empty_cache(model)
+        layers = _keys_and_values(self.model, self.shape[0], self.key_count, model.device)
+        for index, (keys, values) in enumerate(layers):
+            cache.update(keys.to(self.dtype), values.to(self.dtype), index)
+        return cache
+
+    def _top_k_error(self, model: Any, ids: Tensor, backend: str) -> float:
+        """Of the middle layer alone: through a network, a near tie that rounding breaks the other
+        way grows into a difference that no tolerance could tell from a fault."""
+        calls = []
+
+        def record(function: Any, layer: Any, *operands: Any, **keywords: Any) -> Any:
+            results = function(layer, *operands, **keywords)
+            calls.append((operands[:3], keywords["scaling"], results[0].transpose(1, 2)))
+            return results
+
+        with torch.no_grad(), intercepting(record):
+            model(ids, logits_to_keep=1)
+        operands, scale, output = calls[len(calls) // 2]
+        options: dict[str, Any] = {"causal": True, "scale": scale, "top_k": self.top_k}
+        if not torch.equal(output, attention(*operands, **options)):
+            raise WrongResult(f"the model's attention is not that of top_k={self.top_k}")
+        found = _verify.compare(*operands, backend=backend, gradients=False, **options)
+        require_right(found)
+        return found[0].error
+
+
+def _empty_cache(model: Any) -> Any:
+    from transformers import DynamicCache
+
+    return DynamicCache(config=model.config)
+
+
+def _cache_keyword(model: Any) -> str:
+    """The supported releases of transformers differ in it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+@functools.lru_cache(1)
+def _keys_and_values(
+    name: str, batch: int, length: int, device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's, for the built-in story. One float32 prefill serves the cases of every dtype."""
+    model = converted_copy(load(_KIND, name).to(device))
+    ids, cache = story_tokens(name, batch, length).to(device), _empty_cache(model)
+    with torch.no_grad():
+        model(ids, **{_cache_keyword(model): cache}, logits_to_keep=1)
+    return [(layer.keys, layer.values) for layer in cache.layers]

@@ -1,0 +1,58 @@
+"""The whole-model cases of the `models` suite, on tiny random models."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from drop_ins import tiny_models
+from support.comparing import saved
+
+from fasterattn._bench import decoders, model_cases
+from fasterattn._bench.case import OURS, WrongResult
+from fasterattn._bench.models import ModelCase, converted_copy
+
+CASES = {case.family: case for case in model_cases.CASES if isinstance(case, ModelCase)}
+FEW_LAYERS = CASES["SmolLM2 prefill, bfloat16, 3 of 30 layers"].family
+_STAND_INS = {
+    "MiniLM": ("bert", {}, (3, 4, 12, 8)),
+    "SmolLM2 prefill": ("llama", {"layers": 4}, (1, 4, 50, 8)),
+    "SmolLM2 generation": ("llama", {}, (1, 4, 1, 8)),
+    "DINOv2": ("dinov2", {}, (1, 4, 10, 8)),
+    "Whisper": ("whisper", {"max_source_positions": 20}, (1, 4, 20, 8)),
+}
+
+
+def prepared(family, folder):
+    model_type, settings, shape = next(v for k, v in _STAND_INS.items() if family.startswith(k))
+    saved(folder, tiny_models.build(model_type, "eager", **settings))
+    case = replace(CASES[family], model=str(folder), shape=shape, keys=CASES[family].keys and 50)
+    return case, case.prepare(torch.device("cpu"), "cpu")
+
+
+@pytest.mark.parametrize("family", [name for name in CASES if name.startswith((*_STAND_INS,))])
+def test_a_case_runs_what_it_says(family, tmp_path, kernel_calls):
+    case, contest = prepared(family, tmp_path)
+    assert OURS in contest.check()
+    for name, call in 2 * [*contest.contenders.items()]:  # twice, as a cache must not grow
+        kernel_calls.clear()
+        call()
+        if name == "sdpa":
+            assert not kernel_calls
+            continue
+        assert case.family != FEW_LAYERS or len(kernel_calls) == 3
+        problem = kernel_calls[-1][1]
+        assert (problem.query.shape, problem.query.dtype) == (case.shape, case.dtype)
+        assert problem.key.shape[2] == case.key_count + case.new_tokens
+        assert problem.top_k == (32 if name == OURS and "k=32" in family else None)
+        assert (problem.dropout_p > 0) == case.training
+        assert (problem.mask is not None) == case.padded
+    kernel_calls.clear()
+    assert 0 < contest.attention_share() < 1 and not kernel_calls
+
+
+@pytest.mark.parametrize("family", ["SmolLM2 prefill", "SmolLM2 generation, k=32"])
+def test_a_wrong_model_is_not_timed(family, tmp_path, monkeypatch):
+    module = "fasterattn._bench.models" if "k=" not in family else decoders.__name__
+    monkeypatch.setattr(f"{module}.converted_copy", lambda model, *_: converted_copy(model, 31))
+    with pytest.raises(WrongResult):
+        prepared(family, tmp_path)[1].check()
