@@ -1,4 +1,4 @@
-"""Loads a Hugging Face text model exactly as it was saved, or says what is wrong with it."""
+"""Loads a Hugging Face model exactly as it was saved, or says what is wrong with it."""
 
 import contextlib
 import json
@@ -9,28 +9,61 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.image_processing_base import ImageProcessingMixin
 
 from fasterattn.cli.errors import CommandError, blaming
 
 _LFS_POINTER = b"version https://git-lfs"
+_PROCESSOR_FILES = r"(pre)?processor_config\.json"
+# A model with no head is compared by its last hidden state, which its pooler comes after.
+# wav2vec2 and its kin hide frames behind `masked_spec_embed`, but only in training.
+_NEVER_SCORED = re.compile(r"(encoder\.)?pooler\..*|(.*\.)?masked_spec_embed")
 
 
-def model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
+def config_and_class(name: str) -> tuple[Any, Any]:
     with _reading(name, "config.json", "config.json"):
         config = _config(name)
         # The class that was saved has the checkpoint's own head.
         saved = (config.architectures or [""])[0]
-        model_class: Any = getattr(transformers, saved, transformers.AutoModel)
-    if getattr(model_class, "main_input_name", "input_ids") != "input_ids":
-        raise CommandError(
-            f"{name} takes {model_class.main_input_name}; compare needs a text model"
-        )
+        model_class = getattr(transformers, saved, None)
+        if model_class is None:
+            bare: Any = transformers.MODEL_MAPPING.get(type(config), None)
+            model_class = bare if isinstance(bare, type) else transformers.AutoModel
+    return config, model_class
+
+
+def tokenizer_of(name: str) -> Any:
     with _reading(name, "tokenizer", r"(tokenizer|vocab|merges|spiece|sentencepiece).*"):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    longest = tokenizer.model_max_length
+    if not (isinstance(longest, int | float) and longest >= 0):
+        raise CommandError(
+            f"the tokenizer of {name} has a model_max_length of {longest!r}, expected a length"
+        )
+    return tokenizer
+
+
+def feature_extractor_of(name: str) -> Any:
+    with _reading(name, "feature extractor", _PROCESSOR_FILES):
+        return transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+
+
+def image_settings_of(name: str) -> dict[str, Any]:
+    """Those of its image processor, if it has one. Building that could need torchvision."""
+    with _reading(name, "image processor", _PROCESSOR_FILES):
+        try:
+            return ImageProcessingMixin.get_image_processor_dict(name)[0]
+        except OSError:
+            if _files(name, _PROCESSOR_FILES):
+                raise
+            return {}
+
+
+def model_of(name: str, config: Any, model_class: Any, dtype: torch.dtype) -> Any:
     with _reading(name, "weights", r".*\.safetensors|pytorch_model.*\.bin|.*\.index\.json"):
         try:
             model, loading = model_class.from_pretrained(
-                name, dtype=torch.float32, return_dict=True, trust_remote_code=False,
+                name, dtype=dtype, return_dict=True, trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are listed, for `_check_weights`
             )  # fmt: skip
@@ -40,14 +73,7 @@ def model_and_tokenizer(name: str, device: torch.device) -> tuple[Any, Any]:
                 getattr(model_class, "from_config", model_class)(config)
             raise
     _check_weights(name, model, loading)
-    longest = tokenizer.model_max_length
-    if not (isinstance(longest, int | float) and longest >= 0):
-        raise CommandError(
-            f"the tokenizer of {name} has a model_max_length of {longest!r}, expected a length"
-        )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
-        raise CommandError(f"{name} has no tokenizer files")
-    return model.to(device).eval(), tokenizer
+    return model.eval()
 
 
 def _config(name: str) -> Any:
@@ -71,10 +97,13 @@ def _reading(name: str, part: str, file_names: str) -> Iterator[None]:
         try:
             yield
         except Exception:
-            for path in sorted(Path(name).glob("*")):
-                if re.fullmatch(file_names, path.name):
-                    _check_file(path)
+            for path in _files(name, file_names):
+                _check_file(path)
             raise
+
+
+def _files(name: str, file_names: str) -> list[Path]:
+    return [path for path in sorted(Path(name).glob("*")) if re.fullmatch(file_names, path.name)]
 
 
 def _check_file(path: Path) -> None:
@@ -96,8 +125,7 @@ def _check_weights(name: str, model: Any, loading: dict[str, Any]) -> None:
             f"the weights of {name} do not fit its config.json: {key} has shape {list(stored)}, "
             f"expected {list(wanted)}"
         )
-    # A model with no head is compared by its last hidden state, which its pooler comes after.
-    if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
+    if missing := [key for key in loading["missing_keys"] if not _NEVER_SCORED.fullmatch(key)]:
         raise CommandError(f"{name} has missing weights, which would be random: {_some(missing)}")
 
     def in_any_layer(key: str) -> str:

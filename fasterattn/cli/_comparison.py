@@ -1,102 +1,149 @@
-"""Runs one task on each attention, and measures time, error and quality."""
+"""Runs one task on each attention, and measures time, memory, error and quality."""
 
-import copy
+import contextlib
 import functools
-import itertools
 import math
-from collections.abc import Callable
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
+from fasterattn import nn
+from fasterattn._bench.attention_share import attention_share, intercepting
+from fasterattn._bench.case import OURS
+from fasterattn._bench.models import converted_copy
 from fasterattn._bench.timers import timer_for
-from fasterattn._convert import convert
-from fasterattn.cli._text_models import IGNORED, Task
+from fasterattn.cli import _modes, _scores
+from fasterattn.cli._report import Report, Result
+from fasterattn.cli._request import Request
+from fasterattn.cli._task import Task
 from fasterattn.cli.errors import CommandError, blaming
+from fasterattn.huggingface._forward import attention_forward
+
+Progress = Callable[[str], None]
 
 
-class Result(NamedTuple):
-    attention: str
+class _Variant(NamedTuple):
+    name: str
     top_k: int | None
-    seconds: float
-    error: float  # the largest difference from the model's own attention
-    agreement: float | None  # the share of predictions whose first choice is the same
-    perplexity: float | None
+    model: Any
 
 
-class Report(NamedTuple):
-    model: str
-    kind: str
-    device: str
-    tokens: int
-    text_tokens: int  # before the cut
-    compared: str  # "logit", or "hidden state" for a model with no head
-    largest: float  # in size, under the model's own attention
-    predicted: str | None  # what the perplexity is of
-    results: list[Result]  # the model's own attention comes first
+def compare(
+    request: Request, task: Task, top_ks: list[int], repeats: int, progress: Progress
+) -> Report:
+    variants = [_Variant(f"own ({task.model.config._attn_implementation})", None, task.model)]
+    variants += [_Variant(OURS, k, _converted(request, task.model, k)) for k in (None, *top_ks)]
+    report, sees_all_attention = _checked(request, task, variants, progress)
 
-
-@torch.no_grad()
-def compare(task: Task, top_ks: list[int], repeats: int, progress: Callable[[str], None]) -> Report:
-    own_name = f"own ({task.model.config._attn_implementation})"
-    variants: list[tuple[str, int | None, Any]] = [(own_name, None, task.model)]
-    variants += [("fasterattn", k, _converted_copy(task.model, k)) for k in (None, *top_ks)]
-
-    results: list[Result] = []
-    for name, top_k, model in variants:
-        progress(f"checking {name}" + ("" if top_k is None else f" at k={top_k}"))
-        # Any failure of the model's own attention is the model's; of ours, only a refusal is.
-        with blaming(f"{task.name} does not run on {name}", ValueError if results else Exception):
-            output = model(**task.inputs, return_dict=True)
-        found, has_head = _prediction(output)
-        if not results:
-            own = found
-        agreement = _agreement(found, own, task.targets) if has_head else None
-        error, perplexity = float((found - own).abs_().max()), _perplexity(found, task.targets)
-        results.append(Result(name, top_k, math.inf, error, agreement, perplexity))
-    del output, found
-
-    timer = timer_for(task.model.device)
-    # Taking turns spreads any slow spell of the machine over all the variants.
-    for turn, index in itertools.product(range(repeats), range(len(variants))):
+    timer = timer_for(request.device)
+    models = [variant.model.train(request.mode == "train") for variant in variants]
+    works = [functools.partial(_modes.run, request, task, model) for model in models]
+    if request.mode == "train":  # the checks, which warm up the other modes, had no dropout
+        for variant, work in zip(variants, works, strict=True):
+            with _blaming(request, variant):
+                work()
+    times: list[list[float]] = [[] for _ in works]
+    shares = []
+    for turn in range(repeats):
         progress(f"timing, round {turn + 1} of {repeats}")
-        forward = functools.partial(variants[index][2], **task.inputs)
-        seconds = min(results[index].seconds, timer.seconds(forward))
-        results[index] = results[index]._replace(seconds=seconds)
-    return Report(
-        task.name, task.kind, str(task.model.device), task.tokens, task.text_tokens,
-        "logit" if has_head else "hidden state", float(own.abs().max()), task.predicted, results,
+        # Taking turns spreads any slow spell of the machine over all the variants.
+        for seconds, work in zip(times, works, strict=True):
+            seconds.append(timer.seconds(work))
+        if sees_all_attention:
+            shares.append(attention_share(works[0], request.device))
+
+    progress("measuring memory")
+    results = [
+        result._replace(
+            seconds=min(seconds), round_seconds=tuple(seconds),
+            speedup=min(times[0]) / min(seconds), peak_bytes=timer.peak_bytes(work),
+        )
+        for result, seconds, work in zip(report.results, times, works, strict=True)
+    ]  # fmt: skip
+    if not shares:
+        note = (
+            "Attention's share cannot be measured: some of the model's own attention does not go "
+            "through transformers' attention interface."
+        )
+        return report._replace(results=results, notes=(*report.notes, note))
+    share = statistics.median(shares)
+    best = 1 / (1 - share) if share < 1 else math.inf
+    return report._replace(results=results, attention_share=share, best_speedup=best)
+
+
+def _checked(
+    request: Request, task: Task, variants: list[_Variant], progress: Progress
+) -> tuple[Report, bool]:
+    """The report without its times, and whether `attention_share` sees all that ours replaces."""
+    results: list[Result] = []
+    calls: list[Counter[str]] = []
+    for variant in variants:
+        name, top_k, model = variant
+        progress(f"checking {name}" + ("" if top_k is None else f" at k={top_k}"))
+        with _blaming(request, variant):
+            with _counting_calls(model) as counts:
+                found, has_head = _scores.prediction(_modes.forward(task, model))
+            calls.append(counts)
+            if results and not (counts["ours"] or counts["module"]):
+                raise CommandError(
+                    f"{request.model} never calls fasterattn's kernels on this input, so there is "
+                    "nothing to compare"
+                )
+            made: Any = None if request.mode == "forward" else _modes.run(request, task, model)
+        if not results:
+            own, own_made = found, made
+        result = Result(
+            name, top_k, math.inf, _scores.error(found, own),
+            _scores.agreement(found, own, task.targets) if has_head else None,
+            _scores.perplexity(found, task.targets),
+        )  # fmt: skip
+        if request.mode == "generate":
+            result = result._replace(same_tokens=int((made == own_made).sum()))
+        elif request.mode == "train":
+            result = result._replace(gradient_error=_scores.gradient_error(made, own_made))
+        results.append(result)
+        del found, made  # before the next variant makes its own
+    report = Report(
+        request.model, task.kind, str(task.model.device), task.tokens, task.text_tokens,
+        "logit" if has_head else "hidden state", _scores.largest(own), task.predicted, results,
+        input=task.medium, input_size=task.size, synthetic=task.medium != "text",
+        dtype=str(request.dtype).removeprefix("torch."), batch=request.batch, mode=request.mode,
+        new_tokens=request.tokens_to_generate, notes=task.notes,
     )  # fmt: skip
+    return report, calls[0].total() == calls[1].total() and not calls[1]["module"]
 
 
-def _converted_copy(model: Any, top_k: int | None) -> Any:
-    """The copy shares its weights with `model`."""
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+def _blaming(request: Request, variant: _Variant) -> contextlib.AbstractContextManager[None]:
+    """Any failure of the model's own attention is the model's; of ours, only a refusal is."""
+    kind = ValueError if variant.name == OURS else Exception
+    return blaming(f"{request.model} does not run on {variant.name}", kind)
+
+
+def _converted(request: Request, model: Any, top_k: int | None) -> Any:
     try:
-        return convert(copy.deepcopy(model, shared), top_k=top_k)
+        return converted_copy(model, top_k)
     except ValueError as error:
-        raise CommandError(str(error)) from None
+        classes = [type(module).__name__.lower() for module in model.modules()]
+        if any("attention" in name or "attn" in name for name in classes):
+            raise CommandError(str(error)) from None
+        raise CommandError(
+            f"{request.model} has no attention layers, so fasterattn cannot speed it up"
+        ) from None
 
 
-def _prediction(output: Any) -> tuple[Tensor, bool]:
-    """The logits and True, or the last hidden state and False."""
-    if "logits" in output:
-        return output["logits"], True
-    if "start_logits" in output:
-        return torch.stack([output["start_logits"], output["end_logits"]], 1), True
-    return output[0], False
+@contextlib.contextmanager
+def _counting_calls(model: Any) -> Iterator[Counter[str]]:
+    """Of "ours" and "other" in transformers' interface, and of our MultiheadAttention "module"."""
+    counts = Counter[str]()
 
+    def count(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        counts["ours" if function is attention_forward else "other"] += 1
+        return function(*arguments, **keywords)
 
-def _agreement(logits: Tensor, own: Tensor, targets: Tensor | None) -> float:
-    if logits.isnan().any() or own.isnan().any():
-        return math.nan  # argmax would take a NaN for the first choice
-    same = logits.argmax(-1) == own.argmax(-1)
-    return float((same if targets is None else same[targets != IGNORED]).float().mean())
-
-
-def _perplexity(logits: Tensor, targets: Tensor | None) -> float | None:
-    if targets is None:
-        return None
-    loss = torch.nn.functional.cross_entropy(logits[0], targets[0], ignore_index=IGNORED)
-    return float(loss.exp())
+    with contextlib.ExitStack() as stack, intercepting(count):
+        for module in model.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                hook = module.register_forward_hook(lambda *_: counts.update(["module"]))
+                stack.callback(hook.remove)
+        yield counts

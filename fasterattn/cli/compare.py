@@ -1,125 +1,111 @@
-"""Run a Hugging Face text model on its own attention and on fasterattn, dense and top-k."""
+"""Say whether fasterattn would speed up a Hugging Face text, image or sound model."""
 
 import argparse
 import contextlib
 import math
 import sys
-from importlib import resources
-from typing import TYPE_CHECKING
+
+import torch
 
 from fasterattn._core import extras
 from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
+from fasterattn.cli._request import AUDIO_SECONDS, MAX_TOKENS, NEW_TOKENS, Request
 from fasterattn.cli._text_file import read_text
+from fasterattn.cli._verdict import verdict
 from fasterattn.cli.errors import CommandError
-
-if TYPE_CHECKING:
-    from fasterattn.cli._comparison import Report
 
 FORMAT_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder"
-    )
-    parser.add_argument(
-        "--text",
-        metavar="FILE",
-        help="UTF-8 or UTF-16 text; - is stdin (default: a built-in story)",
-    )
-    parser.add_argument(
-        "--top-k",
-        type=_counts,
-        default=[],
-        metavar="K[,K...]",
-        help="also try these k, as in 16,64",
-    )
-    parser.add_argument(
-        "--max-tokens", type=positive_count, default=1024, metavar="N",
-        help="cut the text at N tokens, or where the model must (default: %(default)s)",
-    )  # fmt: skip
-    parser.add_argument(
-        "--repeats", type=positive_count, default=3, metavar="N",
-        help="time each variant N times and report the best (default: %(default)s)",
-    )  # fmt: skip
-    parser.add_argument(
-        "--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU, or else cpu)"
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    # fmt: off
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add("--mode", choices=("forward", "generate", "train"), default="forward",
+        help="time a forward pass, greedy generation, or forward and backward (default: forward)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
+        help="of the weights (default: float32)")
+    add("--batch", type=positive_count, default=1, metavar="N",
+        help="run N copies of the input at once (default: 1)")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU, or else cpu)")
+    add("--top-k", type=_counts, default=[], metavar="K[,K...]",
+        help="also try these k, as in 16,64")
+    add("--repeats", type=positive_count, default=3, metavar="N",
+        help="time each variant N times and report the best (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+    add = parser.add_argument_group("for some models or modes").add_argument
+    add("--text", metavar="FILE",
+        help="UTF-8 or UTF-16 text; - is stdin (default: a built-in story)")
+    add("--max-tokens", type=positive_count, metavar="N",
+        help=f"cut the text at N tokens, or where the model must (default: {MAX_TOKENS})")
+    add("--image-size", type=positive_count, metavar="N",
+        help="a synthetic image of N x N pixels (default: the model's own size)")
+    add("--audio-seconds", type=_seconds, metavar="S",
+        help=f"a synthetic sound of S seconds (default: {AUDIO_SECONDS:g}, or the model's window)")
+    add("--new-tokens", type=positive_count, metavar="N",
+        help=f"with --mode generate, make N tokens (default: {NEW_TOKENS})")
+    # fmt: on
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = use_device(arguments.device)
-    if arguments.text is None:
-        text = (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8").strip()
-    else:
-        text = read_text(arguments.text)
+    request = _request(arguments)
     try:
         extras.require("transformers", "huggingface")
     except ImportError as error:
         raise CommandError(str(error)) from None
     from rich.console import Console
 
-    from fasterattn.cli import _comparison, _text_models
+    from fasterattn.cli import _comparison, _comparison_table, _loading
 
     with (
         contextlib.redirect_stdout(sys.stderr),  # standard output holds the report alone
         Console(stderr=True).status("loading the model") as status,
+        _loading.quiet(),
     ):
-        task = _text_models.load(arguments.model, text, arguments.max_tokens, device)
-        report = _comparison.compare(task, arguments.top_k, arguments.repeats, status.update)
+        task = _loading.load(request)
+        top_ks, repeats = arguments.top_k, arguments.repeats
+        report = _comparison.compare(request, task, top_ks, repeats, status.update)
     if not math.isfinite(report.largest):
         print(
             f"The model's own attention gives a {report.compared} of {report.largest}.",
             file=sys.stderr,
         )
+    answer = verdict(report)
     if arguments.json:
         content = report._asdict() | {"results": [row._asdict() for row in report.results]}
+        content["verdict"] = answer._asdict()
         print(to_json({"format_version": FORMAT_VERSION, **content}, indent=2))
     else:
-        _print_table(report)
+        _comparison_table.print_report(report)
+        print(f"Verdict: {answer.text}")
     return 0
 
 
-def _print_table(report: "Report") -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    print(f"{report.model}: {report.kind}, {report.tokens:,} tokens, float32 on {report.device}")
-    if report.tokens < report.text_tokens:
-        print(f"The text has {report.text_tokens:,} tokens and was cut to {report.tokens:,}.")
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("attention", no_wrap=True)
-    own, dense, *sparse = report.results
-    # On two lines, so that the figures fit in 80 columns.
-    headings = ["time", "speed-up", *["over\ndense"] * bool(sparse), f"{report.compared}\nerror"]
-    headings += ["same\ntop-1"] * (own.agreement is not None)
-    for heading in headings + ["perplexity"] * (own.perplexity is not None):
-        table.add_column(heading, justify="right", overflow="fold")
-    for row in report.results:
-        cells = [
-            row.attention + ("" if row.top_k is None else f" k={row.top_k}"),
-            f"{row.seconds * 1e3:,.1f} ms",
-            f"{own.seconds / row.seconds:.2f}x",
-        ]
-        if sparse:
-            cells.append("-" if row.top_k is None else f"{dense.seconds / row.seconds:.2f}x")
-        cells.append("-" if row is own else f"{row.error:.1e}")
-        if row.agreement is not None:
-            cells.append("-" if row is own else f"{row.agreement:.1%}")
-        if row.perplexity is not None:
-            cells.append(f"{row.perplexity:,.2f}")
-        table.add_row(*cells)
-    Console(highlight=False, markup=False).print(table)
-    print(
-        f"Time is for the whole model. The error is the largest difference from the first row,\n"
-        f"whose largest {report.compared} is {report.largest:.3g}."
-        + (f" Perplexity is that of {report.predicted}." if report.predicted else "")
-        + ("\nOver dense: the speed-up over fasterattn with no top-k." if sparse else "")
+def _request(arguments: argparse.Namespace) -> Request:
+    if arguments.new_tokens is not None and arguments.mode != "generate":
+        raise CommandError(f"--new-tokens needs --mode generate, and the mode is {arguments.mode}")
+    return Request(
+        arguments.model,
+        use_device(arguments.device),
+        getattr(torch, arguments.dtype),
+        arguments.batch,
+        arguments.mode,
+        text=None if arguments.text is None else read_text(arguments.text),
+        max_tokens=arguments.max_tokens,
+        image_size=arguments.image_size,
+        audio_seconds=arguments.audio_seconds,
+        new_tokens=arguments.new_tokens,
     )
 
 
 def _counts(text: str) -> list[int]:
     return list(dict.fromkeys(positive_count(part) for part in text.split(",")))
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}")

@@ -1,41 +1,19 @@
-import argparse
 import codecs
 import contextlib
-import json
 import math
 import random
 
 import pytest
 import torch
-import transformers
 from drop_ins import hub, tiny_models
+from support.comparing import WORDS, report, run, saved
 
-from fasterattn.cli import _comparison, compare
+from fasterattn.cli._comparison_table import print_report
+from fasterattn.cli._report import Report, Result
 from fasterattn.cli._text_file import read_text
 from fasterattn.cli.errors import CommandError
 
-WORDS = ["the", "river", "rose", "over", "post"]
 TEXT = "Café on the river.\n\nIt rose — over the post."
-
-
-def run(*command_line):
-    parser = argparse.ArgumentParser()
-    compare.add_arguments(parser)
-    return compare.run(parser.parse_args(["--repeats=1", *map(str, command_line)]))
-
-
-def report(capsys, *command_line):
-    assert run(*command_line, "--json") == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def saved(folder, model, positions=40):
-    vocabulary = ["[PAD]", "[SEP]", "[CLS]", "[MASK]", "[UNK]", *WORDS]
-    tokenizer = transformers.BertTokenizer({token: n for n, token in enumerate(vocabulary)})
-    tokenizer.model_max_length = positions
-    tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
-    return folder
 
 
 def text_file(folder, content):
@@ -86,8 +64,8 @@ def test_the_table_says_that_the_text_was_cut(tmp_path, capsys):
 
 def test_top_k_stands_beside_our_own_dense_time(capsys):
     times = [("own (sdpa)", None, 8.0), ("fasterattn", None, 3.0), ("fasterattn", 1024, 2.0)]
-    results = [_comparison.Result(*row, 0.0, 1.0, 9.0) for row in times]
-    compare._print_table(_comparison.Report("m", "decoder", "cpu", 9, 9, "logit", 1.0, "", results))
+    results = [Result(*row, 0.0, 1.0, 9.0, speedup=8.0 / row[2]) for row in times]
+    print_report(Report("m", "decoder", "cpu", 9, 9, "logit", 1.0, "", results))
     rows = [line.split() for line in capsys.readouterr().out.splitlines() if " ms " in line]
     assert rows[1][:5] == ["fasterattn", "3,000.0", "ms", "2.67x", "-"]
     assert rows[2][:6] == ["fasterattn", "k=1024", "2,000.0", "ms", "4.00x", "1.50x"]
@@ -150,7 +128,6 @@ def test_unmarked_numbers_are_read_rightly_or_refused(encoding, tmp_path):
 def test_bad_models_get_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     tiny_models.build("gpt2", "eager").save_pretrained(tmp_path / "no-tokenizer")
-    tiny_models.build("vit", "eager").save_pretrained(tmp_path / "images")
     tiny_models.build("gpt2", "eager").config.save_pretrained(tmp_path / "no-weights")
     for model, message in [
         ("nobody/nothing", "cannot find the model nobody/nothing"),
@@ -158,7 +135,6 @@ def test_bad_models_get_one_line(tmp_path, monkeypatch):
         (tmp_path, "config.json"),
         (tmp_path / "no-tokenizer", "has no tokenizer files"),
         (tmp_path / "no-weights", "cannot load"),
-        (tmp_path / "images", "needs a text model"),
         (saved(tmp_path / "bloom", tiny_models.build("bloom", "eager")), "bloom does not call"),
     ]:
         with pytest.raises(CommandError, match=rf"^.*{message}.*\Z"):

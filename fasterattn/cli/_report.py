@@ -1,0 +1,39 @@
+"""What `compare` found. The fields are those of its JSON, so none may be renamed."""
+
+from typing import NamedTuple
+
+
+class Result(NamedTuple):
+    attention: str
+    top_k: int | None
+    seconds: float  # the best of `round_seconds`
+    error: float  # the largest difference from the model's own attention
+    agreement: float | None  # the share of predictions whose first choice is the same
+    perplexity: float | None
+    round_seconds: tuple[float, ...] = ()
+    speedup: float = 1.0  # over the model's own attention
+    peak_bytes: int | None = None
+    same_tokens: int | None = None  # of those generated for the whole batch
+    gradient_error: float | None = None
+
+
+class Report(NamedTuple):
+    model: str
+    kind: str
+    device: str
+    tokens: int | None
+    text_tokens: int | None  # before the cut
+    compared: str  # "logit", or "hidden state" for a model with no head
+    largest: float  # in size, under the model's own attention
+    predicted: str | None  # what the perplexity is of
+    results: list[Result]  # the model's own attention, ours dense, and then each top-k
+    input: str = "text"
+    input_size: str = ""
+    synthetic: bool = False
+    dtype: str = "float32"
+    batch: int = 1
+    mode: str = "forward"
+    new_tokens: int | None = None  # for each sequence
+    attention_share: float | None = None  # of the time on the model's own attention
+    best_speedup: float | None = None  # if attention took no time
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,25 @@
+"""What the user asked `compare` to run."""
+
+from typing import NamedTuple
+
+import torch
+
+MAX_TOKENS, NEW_TOKENS, AUDIO_SECONDS = 1024, 32, 10.0  # the defaults
+
+
+class Request(NamedTuple):
+    model: str
+    device: torch.device
+    dtype: torch.dtype
+    batch: int
+    mode: str  # forward, generate or train
+    # These suit only some models or modes, so one that was not given is None.
+    text: str | None = None
+    max_tokens: int | None = None
+    image_size: int | None = None
+    audio_seconds: float | None = None
+    new_tokens: int | None = None
+
+    @property
+    def tokens_to_generate(self) -> int | None:
+        return (self.new_tokens or NEW_TOKENS) if self.mode == "generate" else None

@@ -1,0 +1,74 @@
+"""Answers "will this help my model?" in one line, from the figures of a report."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fasterattn.cli._report import Report, Result
+
+_LEAST_NOISE = 0.05  # identical runs differ by this much, even when their own rounds agree
+
+
+class Verdict(NamedTuple):
+    outcome: str  # of dense fasterattn: faster, slower, same or unknown
+    noise: float | None  # the relative change that does not count; None after one round
+    text: str
+
+
+def verdict(report: Report) -> Verdict:
+    own, dense, *sparse = report.results
+    gain = f"{dense.speedup:.2f}x"
+    if not math.isfinite(dense.error):
+        return Verdict("unknown", None, f"cannot tell: some {report.compared}s are not finite.")
+    if len(own.round_seconds) < 2:
+        text = f"cannot tell: one round gave {gain}, but shows no noise; use --repeats 3 or more."
+        return Verdict("unknown", None, text)
+
+    outcome, noise = _change(own, dense), _noise(own, dense)
+    text = {
+        "faster": f"yes, fasterattn makes this {gain} as fast",
+        "slower": f"no, fasterattn makes this slower ({gain})",
+        "same": f"no real gain: {gain} is within the noise of {noise:.0%}",
+    }[outcome]
+    if outcome == "same" and noise > 2 * _LEAST_NOISE:
+        text += ", which is wide, so measure again on an idle machine"
+    if outcome == "faster" and dense.speedup > (report.best_speedup or math.inf) * (1 + noise):
+        text += ", which is more than attention's share explains, so measure again"
+    # Half of the digits: rounding through a whole network stays well within that.
+    if dense.error > math.sqrt(torch.finfo(getattr(torch, report.dtype)).eps) * report.largest:
+        text += f", and its {report.compared}s differ by up to {dense.error:.2g}"
+    gaining = [row for row in sparse if _change(own, row) == _change(dense, row) == "faster"]
+    if gaining:
+        best = min(gaining, key=lambda row: row.seconds)
+        text += f"; k={best.top_k} gives {best.speedup:.2f}x, {_cost(report, best)}"
+    elif sparse:
+        text += "; top-k adds no real gain"
+    return Verdict(outcome, noise, text + ".")
+
+
+def _noise(*results: Result) -> float:
+    """The widest spread of rounds. The slowest quarter is left out, or more would mean wider."""
+    rounds = [sorted(result.round_seconds) for result in results]
+    return max(_LEAST_NOISE, *(each[-1 - len(each) // 4] / each[0] - 1 for each in rounds))
+
+
+def _change(before: Result, after: Result) -> str:
+    margin = 1 + _noise(before, after)
+    if before.seconds > after.seconds * margin:
+        return "faster"
+    return "slower" if after.seconds > before.seconds * margin else "same"
+
+
+def _cost(report: Report, row: Result) -> str:
+    """What top-k does to the results."""
+    if report.synthetic:
+        return "at a cost in quality that synthetic input cannot show"
+    costs = []
+    if row.agreement is not None:
+        costs.append(f"{1 - row.agreement:.1%} of first choices changed")
+    if row.perplexity is not None:
+        costs.append(f"perplexity {row.perplexity:,.2f} for {report.results[0].perplexity:,.2f}")
+    else:
+        costs.append(f"{report.compared}s off by up to {row.error:.2g} in {report.largest:.3g}")
+    return "with " + " and ".join(costs)
