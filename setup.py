@@ -19,12 +19,16 @@ plan = runpy.run_path(str(Path(__file__).parent / "csrc" / "build_plan.py"))
 class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
         includes = [pybind11.get_include(), sysconfig.get_path("include")]
+        folder = Path(self.build_temp)
+        if self.editable_mode:
+            # pip's folder is temporary. In this one, `make build` finds the objects up to date.
+            folder = Path(f"build/temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}")
         plan["build"](
             main=Path(extension.sources[0]),
             output=Path(self.get_ext_fullpath(extension.name)),
-            folder=Path(self.build_temp),
+            folder=folder,
             # Without NDEBUG, pybind11 checks for the GIL at each count of a reference.
-            main_flags=["-DNDEBUG", *(f"-isystem{folder}" for folder in includes)],
+            main_flags=["-DNDEBUG", *(f"-isystem{path}" for path in includes)],
             link_flags=[
                 "-shared",
                 *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")),
