@@ -6,17 +6,19 @@ BIN := .venv/bin
 # Two test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
-# The numerics tests, on a build of the kernels that runs in another process.
-REMOTE := $(PYTEST) -q -p native.remote tests/numerics
+# The numerics tests, on a build of the kernels that runs in another process. These targets may run
+# side by side, so they keep out of pytest's cache.
+REMOTE := $(PYTEST) -q -p no:cacheprovider -p native.remote tests/numerics
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 
 .PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
-.PHONY: fuzz sanitize emulate clang packages clean
+.PHONY: fuzz sanitize emulate clang wheel packages clean
 
+# Most of these packages' modules are never imported, so Python compiles each on first use.
 .venv/installed: requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
@@ -76,7 +78,7 @@ sanitize: build
 	  $(BIN)/python tests/native/build_server.py build/sanitize
 	$(REMOTE) -k "not triton" --exitfirst --server build/sanitize/server
 	CXXFLAGS="-O1 -g1 -fsanitize=thread" \
-	  $(PYTEST) -q tests/native/test_thread_pool.py -k "test_scenario and not forks"
+	  $(PYTEST) -q -p no:cacheprovider tests/native/test_thread_pool.py -k "test_scenario and not forks"
 
 # On x86-64 Linux; needs g++-aarch64-linux-gnu and qemu-user.
 emulate: build
@@ -94,8 +96,14 @@ clang: build
 	CXX=clang++ CXXFLAGS=-Werror $(BIN)/python tests/native/build_server.py build/clang
 	$(REMOTE) -k "not triton" --server build/clang/server
 
+# On Linux, for $(PYTHON), in environments of its own.
+wheel:
+	scripts/wheel $(PYTHON) dist
+
 packages: .venv/installed
-	tests/installation/check_packages.sh $(BIN)/python
+	rm -rf build/packages
+	CXXFLAGS=-Werror scripts/wheel $(BIN)/python build/packages
+	tests/installation/check_git_url.sh $(BIN)/python build/packages/*.whl
 
 clean:
 	rm -rf build dist fasterattn/*.so
