@@ -5,10 +5,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Two test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
-CXX_FILES = $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
+CXX_FILES = $(shell find csrc fasterattn/_bench tests -name '*.h' -o -name '*.cpp' -o -name '*.c')
 # The numerics tests, on a build of the kernels that runs in another process. These targets may run
 # side by side, so they keep out of pytest's cache.
 REMOTE := $(PYTEST) -q -p no:cacheprovider -p native.remote tests/numerics
+BENCH := PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m pytest -q benchmarks/test_cpu.py
+BEST_MKL := LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 
@@ -50,21 +52,31 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
-	$(BIN)/python -m pip install --quiet onnx onnxruntime || echo "going on without ONNX Runtime"
-	$(BIN)/python -m pytest -q benchmarks/test_cpu.py -k "not avx2- and not mkl-" \
-	  --results build/cpu.json $(ARGS)
+# Each optional peer is left out where it has no build.
+build/peers: .venv/installed
+	mkdir -p $@
+	for peer in openvino deprecated wrapt "zentorch==2.13.*"; do \
+	  $(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ "$$peer" \
+	    || echo "going on without $$peer"; \
+	done
+	touch $@
+
+build/mkl_vendor.so: fasterattn/_bench/mkl_vendor.cpp
+	mkdir -p build
+	$(CXX) -shared -fPIC $< -o $@
+
+# core has torch as installed, and every other suite has its MKL at its best.
+bench: build build/peers build/mkl_vendor.so
+	$(BENCH) -k core- --results build/cpu-core.json $(ARGS)
+	$(BEST_MKL) $(BENCH) -k "not core- and not avx2-" --results build/cpu.json $(ARGS)
 
 # torch, MKL and oneDNN each have their own switch.
-bench-avx2: build
+bench-avx2: build build/mkl_vendor.so
 	FASTERATTN_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
-	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k avx2- --results build/cpu-avx2.json $(ARGS)
+	  $(BEST_MKL) $(BENCH) -k avx2- --results build/cpu-avx2.json $(ARGS)
 
-# On Linux, with an AMD processor.
-bench-mkl: build
-	$(CXX) -shared -fPIC benchmarks/mkl_vendor.cpp -o build/mkl_vendor.so
-	LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so \
-	  $(BIN)/python -m pytest -q benchmarks/test_cpu.py -k mkl- --results build/cpu-mkl.json $(ARGS)
+bench-mkl: build build/peers build/mkl_vendor.so
+	$(BEST_MKL) $(BENCH) -k mkl- --results build/cpu-mkl.json $(ARGS)
 
 bench-host: build
 	$(BIN)/python benchmarks/gpu/host_time.py

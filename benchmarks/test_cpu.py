@@ -11,7 +11,8 @@ from fasterattn._bench.registry import SUITES
 from fasterattn._bench.runner import Trial
 
 SECONDS_EACH = {
-    "core": 12,
+    "core": 5,
+    "mkl": 8,
     "avx2": 4,
     "sweep": 2,
     "scaling": 3,

@@ -91,11 +91,7 @@ AVX2: list[AttentionCase] = [
     for case in CORE
 ]
 
-MKL: list[AttentionCase] = [
-    replace(case, family=f"MKL {case.family}", best_mkl=True,
-            peers=tuple(name for name in case.peers if name.startswith((OWN_DENSE, "sdpa"))))
-    for case in CORE
-]
+MKL = [replace(case, family=f"MKL {case.family}", best_mkl=True) for case in CORE]
 
 _NO_CLIFF = {"sdpa": 0.9}
 SWEEP: list[AttentionCase] = [

@@ -20,6 +20,8 @@ class Trial:
     """One case being measured. Each contender's time is its best: noise only ever adds."""
 
     def __init__(self, case: Case, timer: Timer = CPU) -> None:
+        if case.best_mkl and timer is CPU and mkl.state() == mkl.HELD_BACK:
+            raise OSError("this process does not have torch's MKL at its best")
         self.case, self.timer = case, timer
         self.contest = contest = case.prepare(timer.device, timer.backend)
         self.errors = contest.check()
