@@ -5,20 +5,22 @@ rounds moves far less, so that is what is judged.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 
 from fasterattn._bench.case import OURS, Case, describe_size
-from fasterattn._bench.report import describe_time
+from fasterattn._bench.mkl import AT_ITS_BEST
+from fasterattn._bench.report import Result, describe_time
 from fasterattn._core import bench_results
 from fasterattn._core.bench_results import Record
 
 # Half way, as a ratio, between no change and the 25% that must be caught.
 NOTICED_FACTOR = 1.25**0.5
-SLOWER, FASTER, SAME = "slower", "faster", "same"
+_DOUBTFUL_FACTOR = NOTICED_FACTOR**0.5
+SLOWER, FASTER, SAME = JUDGED = "slower", "faster", "same"
 _MOVES_RATIOS = ("processor", "gpu", "threads", "torch", "instruction set", "torch instruction set")
 
 
@@ -31,12 +33,19 @@ class Change(NamedTuple):
     seconds_before: float | None = None
     seconds: float | None = None
 
+    @property
+    def is_doubtful(self) -> bool:
+        if not (self.speedup_before and self.speedup):
+            return False
+        return self.verdict != SAME or self.speedup_before / self.speedup > _DOUBTFUL_FACTOR
+
 
 class Baseline:
     def __init__(self, name: str) -> None:
         """Raises OSError or ValueError if that file is not a benchmark's results."""
         self.name = name
         self._environment, records = bench_results.read(name)
+        self.records_mkl = all("mkl" in record for record in records)
         self._cases: dict[str, dict[str, Record]] = defaultdict(dict)
         for record in records:
             if record["contender"] in (case := self._cases[_title(record)]):
@@ -45,6 +54,9 @@ class Baseline:
 
     def contenders(self, case: Case) -> Iterable[str]:
         return self._cases.get(case.title, {}).keys()
+
+    def had_best_mkl(self, case: Case) -> bool:
+        return self._cases.get(case.title, {}).get(OURS, {}).get("mkl") == AT_ITS_BEST
 
     def not_among(self, cases: Iterable[Case]) -> int:
         return len(self._cases.keys() - {case.title for case in cases})
@@ -56,7 +68,20 @@ class Baseline:
             if self._environment.get(fact, environment[fact]) != environment[fact]
         ]
 
-    def change(self, results: list[Record]) -> Change:
+    def settle(self, measure: Callable[[], list[Result] | None]) -> list[Result] | None:
+        """One case's results. A change, or half a slowdown, is measured again until two runs agree;
+        if three all differ, the middle one counts. A run that fails ends it."""
+        runs: dict[str, list[Result]] = {}
+        while found := measure():
+            change = self.change(found)
+            if change.verdict in runs or not (runs or change.is_doubtful):
+                break
+            runs[change.verdict] = found
+            if runs.keys() >= set(JUDGED):
+                return runs[SAME]
+        return found
+
+    def change(self, results: Sequence[Record]) -> Change:
         """`results` are one case's, ours first."""
         ours, title = results[0], _title(results[0])
         before = self._cases.get(title, {})

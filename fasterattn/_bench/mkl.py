@@ -43,8 +43,8 @@ def process_at_its_best() -> Iterator[Executor]:
         ) as worker:
             with _preloading(library):
                 reached = worker.submit(state)  # which starts the worker
-            if reached.result() != AT_ITS_BEST:
-                raise OSError(f"{library} could not be preloaded")
+            if reached.exception() or reached.result() != AT_ITS_BEST:
+                raise OSError(f"no process could be started with {library.name} preloaded")
             yield worker
 
 
@@ -55,7 +55,9 @@ def _compile(folder: Path) -> Path:
         command = [*shlex.split(compiler), "-shared", "-fPIC", str(source), "-o", str(library)]
         subprocess.run(command, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise OSError(f"it needs a C++ compiler, and {compiler} failed: {first_line(error)}") from None
+        raise OSError(
+            f"it needs a C++ compiler, and {compiler} failed: {first_line(error)}"
+        ) from None
     return library
 
 

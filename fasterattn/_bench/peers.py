@@ -67,7 +67,11 @@ def sdpa_arguments(
         start = max(_band(key, options)[0], 0)
         key, value = key[:, :, start:], value[:, :, start:]
         options = options | {"query_offset": options["query_offset"] - start}
-        return [query, key, value], visible(query, key, options) if query.shape[2] > 1 else None, False
+        return (
+            [query, key, value],
+            visible(query, key, options) if query.shape[2] > 1 else None,
+            False,
+        )
     causal = options.get("causal", False) and "window" not in options
     mask = options.get("bias", None if causal else visible(query, key, options))
     return [query, key, value], mask, causal

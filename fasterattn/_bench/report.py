@@ -16,10 +16,12 @@ Result = dict[str, Any]
 _CEILING_NOTE = "Ceiling: share of the multiply-add or memory limit. "
 
 
-def to_json(results: list[Result], measured_in: Mapping[str, object] | None = None) -> str:
+def to_json(
+    results: list[Result], measured_in: Mapping[str, object] | None = None, **more: object
+) -> str:
     """With a result to a line, which keeps files short and their diffs readable."""
     facts = environment() if measured_in is None else measured_in
-    head = strict_json.to_json({"format_version": FORMAT_VERSION, "environment": facts})
+    head = strict_json.to_json({"format_version": FORMAT_VERSION, "environment": facts, **more})
     lines = ",\n".join(strict_json.to_json(result) for result in results)
     return f'{head[:-1]}, "results": [\n{lines}\n]}}\n'
 

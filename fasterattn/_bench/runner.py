@@ -14,15 +14,18 @@ from fasterattn._bench.timers import CPU, Sampler, Timer, Work
 _MOST_WARMED_SECONDS = 0.25
 _LONG_CALL_SECONDS = 1.0  # beside which what only a first call does is negligible
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
+# On a busy machine, a ratio from 3 rounds can be off by more than a baseline allows.
+_STEADY_ROUNDS, _MOST_STEADY_SECONDS = 10, 15.0
 
 
 class Trial:
     """One case being measured. Each contender's time is its best: noise only ever adds."""
 
-    def __init__(self, case: Case, timer: Timer = CPU) -> None:
+    def __init__(self, case: Case, timer: Timer = CPU, steady: bool = False) -> None:
+        """If `steady`, it takes longer than it is given where that would be only a few rounds."""
         if case.best_mkl and timer is CPU and mkl.state() == mkl.HELD_BACK:
             raise OSError("this process does not have torch's MKL at its best")
-        self.case, self.timer = case, timer
+        self.case, self.timer, self._steady = case, timer, steady
         self.contest = contest = case.prepare(timer.device, timer.backend)
         self.errors = contest.check()
         self._best = dict.fromkeys(contest.contenders, math.inf)
@@ -61,8 +64,9 @@ class Trial:
 
     def rounds_within(self, seconds: float) -> int:
         """Runs one round, and says how many more to run."""
-        affordable = int(seconds / self.timer.seconds(self.run_round))
-        return min(max(affordable, _LEAST_ROUNDS), _MOST_ROUNDS) - 1
+        each = self.timer.seconds(self.run_round)
+        wanted = min(_STEADY_ROUNDS, int(_MOST_STEADY_SECONDS / each)) if self._steady else 0
+        return min(max(int(seconds / each), wanted, _LEAST_ROUNDS), _MOST_ROUNDS) - 1
 
     def run(self, seconds: float) -> list[dict[str, Any]]:
         for _ in range(self.rounds_within(seconds)):

@@ -38,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", metavar="TEXT", help="only the cases with this name, or with this in their name"
     )
+    parser.add_argument(
+        "--best-mkl", action="store_true",
+        help="on AMD, give torch's MKL the code that it keeps for Intel; needs a C++ compiler",
+    )  # fmt: skip
     shape = parser.add_argument_group("with --shape")
     shape.add_argument("--keys", type=positive_count, metavar="S", help="(default: L)")
     shape.add_argument("--key-heads", type=positive_count, metavar="N", help="(default: H)")
@@ -54,23 +58,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen(arguments: argparse.Namespace, on_gpu: bool, baseline: Baseline | None) -> list[Case]:
+    if on_gpu and arguments.best_mkl:
+        raise CommandError("--best-mkl is for the CPU, and the device is a GPU")
+    cases = _narrowed(_candidates(arguments, on_gpu, baseline), arguments.only or "")
+    if baseline and not any(baseline.contenders(case) for case in cases):
+        raise CommandError(
+            f"--baseline {baseline.name} has no case of this run, which starts with "
+            f"{cases[0].title}; give the flags that made the file"
+        )
+    return [
+        dataclasses.replace(case, best_mkl=True)
+        if arguments.best_mkl or (baseline and baseline.had_best_mkl(case))
+        else case
+        for case in cases
+    ]
+
+
+def _candidates(
+    arguments: argparse.Namespace, on_gpu: bool, baseline: Baseline | None
+) -> list[Case]:
     if arguments.shape:
-        cases: list[Case] = [_user_problem(arguments, on_gpu).to_case(on_gpu)]
-    elif given := [name for name in _SHAPE_FLAGS if getattr(arguments, name)]:
+        return [_user_problem(arguments, on_gpu).to_case(on_gpu)]
+    if given := [name for name in _SHAPE_FLAGS if getattr(arguments, name)]:
         raise CommandError(f"--{given[0].replace('_', '-')} needs --shape B,H,L,E")
-    elif baseline is None or arguments.quick or arguments.suite:
-        cases = _of_suites(arguments, on_gpu)
-    else:
-        cases = _of_baseline(baseline, on_gpu)
-    if found := _named(arguments.only or "", cases):
+    if baseline is None or arguments.quick or arguments.suite:
+        return _of_suites(arguments, on_gpu)
+    return _of_baseline(baseline, on_gpu)
+
+
+def _narrowed(cases: list[Case], text: str) -> list[Case]:
+    if found := _named(text, cases):
         return found
-    elsewhere = [suite for suite in SUITES if suite != "quick" and _named(arguments.only, SUITES[suite])]
+    elsewhere = [suite for suite in SUITES if suite != "quick" and _named(text, SUITES[suite])]
     advice = (
         f"it is in --suite {' and '.join(elsewhere)}"
         if elsewhere
         else f"there are: {'; '.join(case.title for case in cases)}"
     )
-    raise CommandError(f"--only {arguments.only!r} is in the name of no case of this run; {advice}")
+    raise CommandError(f"--only {text!r} is in the name of no case of this run; {advice}")
 
 
 def _of_suites(arguments: argparse.Namespace, on_gpu: bool) -> list[Case]:
@@ -90,7 +115,9 @@ def _of_baseline(baseline: Baseline, on_gpu: bool) -> list[Case]:
     for case in every.values():
         if (on_gpu or not case.for_gpu) and (contenders := baseline.contenders(case)):
             if isinstance(case, CallCase):
-                case = dataclasses.replace(case, peers=tuple(p for p in case.peers if p in contenders))
+                case = dataclasses.replace(
+                    case, peers=tuple(p for p in case.peers if p in contenders)
+                )
             cases.append(case)
     if not cases:
         raise CommandError(

@@ -33,8 +33,10 @@ def test_every_public_name_is_pinned():
     [
         ("info", "--json"),
         ("check", "--function --device --dtype --json"),
-        ("bench", "--quick --suite --only --seconds --json"),
-        ("compare", "--text --top-k --max-tokens --repeats --json"),
+        ("bench", "--quick --suite --only --seconds --json --device --baseline --best-mkl"),
+        ("bench", "--shape --keys --key-heads --dtype --causal --window --top-k --backward"),
+        ("compare", "--text --top-k --max-tokens --repeats --json --device --dtype --batch"),
+        ("compare", "--mode --new-tokens --image-size --audio-seconds"),
     ],
 )
 def test_flags(command, flags, capsys):
