@@ -9,8 +9,19 @@ import sys
 from pathlib import Path
 
 import fasterattn
+from fasterattn._bench.case import OURS
 from fasterattn._bench.peers import OWN_DENSE
-from fasterattn._bench.report import Result, by_case, describe_shape, describe_time, to_json
+from fasterattn._bench.report import (
+    Result,
+    best_peer,
+    by_case,
+    describe_shape,
+    describe_time,
+    to_json,
+)
+
+Group = list[Result]  # one case, ours first
+Row = dict[str, str]
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "benchmarks/results"
@@ -22,6 +33,16 @@ HEADLINES = (
     "window-of-256-1x4x4096x64",
     "dense-forward-backward-4x12x512x64",
     "dropout-forward-backward-4x12x512x64",
+)
+MODEL_HEADLINES = (
+    "MiniLM training step",
+    "SmolLM2 prefill",
+    "SmolLM2 prefill, k=32",
+    "SmolLM2 generation",
+    "SmolLM2 generation, bfloat16",
+    "DINOv2 at 518 pixels",
+    "Whisper encoder",
+    "MiniLM short-text embedding",
 )
 TOP_K_HEADLINES = (
     "k-32-1x4x4096x64",
@@ -50,47 +71,117 @@ def speedup(result: Result | None) -> str:
     return f"{result['speedup']:.{1 if result['speedup'] >= 10 else 2}f}x"
 
 
-def table(results: list[Result], peers: list[str] | None = None) -> str:
-    """With every detail, unless only some `peers` are named."""
-    detailed = peers is None
-    if peers is None:
-        peers = list(dict.fromkeys(result["contender"] for result in results))[1:]
-    headings = ["Case", "B,H,L,E", "Time", *(f"vs {peer}" for peer in peers)]
-    with_ceiling = detailed and any(result["ceiling_share"] for result in results)
-    rows = [headings + ["Peak MB"] * detailed + ["Ceiling"] * with_ceiling]
-    rows.append(["---"] * len(rows[0]))
-    for ours, *others in by_case(results):
-        named = {result["contender"]: result for result in others}
-        row = [ours["family"].removeprefix("AVX2 "), describe_shape(ours)]
-        row += [describe_time(ours["seconds"]), *(speedup(named.get(p)) for p in peers)]
-        if detailed:
-            row.append(" / ".join(f"{r['peak_bytes'] / 2**20:.0f}" for r in (ours, *others)))
-        if with_ceiling:
-            row.append(f"{ours['ceiling_share']:.0%}" if ours["ceiling_share"] else "")
-        rows.append(row)
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
-def headlines(results: list[Result], cases: tuple[str, ...], peers: list[str]) -> str:
-    return table([result for case in cases for result in results if result["case"] == case], peers)
+def markdown(rows: list[Row]) -> str:
+    """The keys are the headings. A column with nothing in it is left out."""
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    lines = [headings, ["---"] * len(headings), *([row[h] for h in headings] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def losses(results: list[Result]) -> str:
-    lost = [result for result in results if result["speedup"] < 1]
-    cases = {(result["suite"], result["case"]) for result in lost}
-    chosen = [result for result in results if (result["suite"], result["case"]) in cases]
-    return table(chosen, list(dict.fromkeys(result["contender"] for result in lost)))
+def identity(group: Group) -> Row:
+    ours = group[0]
+    return {
+        "Case": ours["family"].removeprefix("AVX2 ").removeprefix("MKL "),
+        "B,H,L,E": describe_shape(ours),
+        "Time": describe_time(ours["seconds"]),
+    }
+
+
+def against(group: Group, peer: str) -> str:
+    return speedup(next((result for result in group if result["contender"] == peer), None))
+
+
+def against_best(group: Group) -> str:
+    best = best_peer(group)
+    return f"{speedup(best)} ({best['contender']})" if best else ""
+
+
+def details(groups: list[Group]) -> list[Row]:
+    peers = list(dict.fromkeys(result["contender"] for group in groups for result in group[1:]))
+    has_choice = any(len(group) > 2 for group in groups)
+    return [
+        identity(group)
+        | {"Attention": percent(group[0]["attention_share"])}
+        | {f"vs {peer}": against(group, peer) for peer in peers}
+        | {
+            "vs best peer": speedup(best_peer(group)) if has_choice else "",
+            "Peak MB": " / ".join(
+                f"{result['peak_bytes'] / 2**20:.0f}"
+                for name in (OURS, *peers)
+                for result in group
+                if result["contender"] == name
+            ),
+            "Ceiling": percent(group[0]["ceiling_share"]),
+        }
+        for group in groups
+    ]
+
+
+def headlines(cases: dict[str, Group]) -> list[Row]:
+    return [
+        identity(best := cases[f"mkl-{name}"])
+        | {
+            "vs SDPA as installed": against(cases[name], "sdpa"),
+            "vs SDPA at its best": against(best, "sdpa"),
+            "vs best peer": against_best(best),
+        }
+        for name in HEADLINES
+    ]
+
+
+def top_k_headlines(cases: dict[str, Group]) -> list[Row]:
+    peers = (OWN_DENSE, "sdpa", "textbook")
+    return [
+        identity(cases[name]) | {f"vs {peer}": against(cases[name], peer) for peer in peers}
+        for name in TOP_K_HEADLINES
+    ]
+
+
+def model_headlines(cases: dict[str, Group]) -> list[Row]:
+    families = {group[0]["family"]: group for group in cases.values()}
+    rows = []
+    for group in map(families.__getitem__, MODEL_HEADLINES):
+        ours, share = group[0], group[0]["attention_share"]
+        rows.append({
+            "Model and task": ours["family"],
+            "Tokens": f"{ours['shape'][0]} x {ours['keys']:,}",
+            "Attention's share": percent(share),
+            "Best possible": f"{1 / (1 - share):.2f}x",
+            "Measured": against(group, "sdpa"),
+        })  # fmt: skip
+    return rows
+
+
+def losses(cases: dict[str, Group]) -> list[Row]:
+    """`core` is left to `mkl`, which has its cases with stronger peers."""
+    return [
+        identity(group) | {"vs best peer": against_best(group)}
+        for group in cases.values()
+        if group[0]["suite"] != "core" and any(round(r["speedup"], 2) < 1 for r in group)
+    ]
+
+
+SELECTIONS = {
+    "headlines": headlines,
+    "top-k-headlines": top_k_headlines,
+    "model-headlines": model_headlines,
+    "losses": losses,
+}
 
 
 def with_figures(page: str, results: list[Result]) -> str:
+    """A marker names a selection or a suite."""
+    cases = {group[0]["case"]: group for group in by_case(results)}
+
     def block(found: re.Match[str]) -> str:
-        if found[2] == "headlines":
-            return found[1] + headlines(results, HEADLINES, ["sdpa", "textbook"])
-        if found[2] == "top-k-headlines":
-            return found[1] + headlines(results, TOP_K_HEADLINES, [OWN_DENSE, "sdpa", "textbook"])
-        if found[2] == "losses":
-            return found[1] + losses(results)
-        return found[1] + table([result for result in results if result["suite"] == found[2]])
+        if found[2] in SELECTIONS:
+            return found[1] + markdown(SELECTIONS[found[2]](cases))
+        suite = [group for group in cases.values() if group[0]["suite"] == found[2]]
+        return found[1] + markdown(details(suite))
 
     return re.sub(r"(<!-- results: ([\w-]+) -->\n)(?:\|.*\n)*", block, page)
 

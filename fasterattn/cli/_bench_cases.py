@@ -145,9 +145,10 @@ def _user_problem(arguments: argparse.Namespace, on_gpu: bool) -> UserProblem:
     _, heads, queries, _ = arguments.shape
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
     keys, window = arguments.keys or queries, arguments.window
+    window = window and (min(window[0], keys), min(window[1], keys))
     problem = UserProblem(
         arguments.shape, keys, arguments.key_heads or heads, dtype, arguments.causal,
-        window and (min(window[0], keys), min(window[1], keys)), arguments.top_k, arguments.backward,
+        window, arguments.top_k, arguments.backward,
     )  # fmt: skip
     if heads % problem.key_heads:
         raise CommandError(f"--key-heads {problem.key_heads} does not divide the {heads} heads")
