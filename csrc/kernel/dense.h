@@ -46,8 +46,7 @@ class DenseWorker {
                                               problem.value_features())),
         scorer_(problem, scratch_, prefetcher_),
         values_(scratch_, problem.value_features()),
-        weights_(take_matrix(scratch_, shape_.rows, kTile)),
-        paired_weights_(scratch_, kTile) {
+        weights_(take_matrix(scratch_, shape_.rows, kTile)) {
     for (int s = 0; s < shape_.strips; ++s)
       queries_[s] = {scratch_, shape_.rows, problem.features()};
   }
@@ -132,11 +131,10 @@ class DenseWorker {
       softmax.update<kTile>(weights_, bits.count, rescale);
     }
     for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
-      dropout.apply(r, first_key, weights_[r]);
+      dropout.apply_to_operand(r, first_key, weights_[r]);
     }
-    weighted_sums<Update::kRescale>(as_is(paired_weights_.along_rows(weights_, bits.count)),
-                                    values_.rows(), problem_.value_features(), bits, softmax.sums,
-                                    prefetcher_, rescale);
+    weighted_sums<Update::kRescale>(as_is(weights_), values_.rows(), problem_.value_features(),
+                                    bits, softmax.sums, prefetcher_, rescale);
   }
 
   const Problem& problem_;
@@ -151,7 +149,6 @@ class DenseWorker {
   Scorer scorer_;
   StackedTile values_;
   const Matrix weights_;
-  const Pairs paired_weights_;
   StripRows queries_[kMostStrips];
   Dropout dropouts_[kMostStrips];
 };

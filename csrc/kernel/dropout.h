@@ -47,6 +47,21 @@ class Dropout {
     }
   }
 
+  // The same for a row that a paired build has paired.
+  FASTERATTN_INLINE void apply_to_operand(int r, Index first_key, Real* weights) const {
+#if defined(FASTERATTN_BFLOAT16)
+    // All ones are a NaN, which stays all ones in bfloat16.
+    const auto kept = [&](int at) { return bit_cast<Vec>(keeps(r, first_key + at)); };
+    FASTERATTN_UNROLL
+    for (int at = 0; at < kTile; at += 2 * kLanes) {
+      const auto both = bit_cast<Words>(pair_in_order(kept(at), kept(at + kLanes)));
+      store(weights + at / 2, bit_cast<Vec>(bit_cast<Words>(load(weights + at / 2)) & both));
+    }
+#else
+    apply(r, first_key, weights);
+#endif
+  }
+
   // As the first, for consecutive keys.
   FASTERATTN_INLINE Integers keeps(int r, Index first_key) const {
     return keeps_steps(r, lane_numbers<std::uint32_t>() * kKeyStep +

@@ -82,11 +82,28 @@ class Pairs {
 #endif
 };
 
+// The right operand of a weighted sum of `keys`. A paired build pairs them down each column.
+inline void stack_keys(const KeyRows keys, Matrix to) {
+#if defined(FASTERATTN_BFLOAT16)
+  for (Index j = 0; j < keys.count; j += 2) {
+    for (Index at = 0; at < keys.width; at += 2 * kLanes) {
+      const int bytes = static_cast<int>(smaller<Index>(keys.width - at, 2 * kLanes) * 2);
+      Vec above, below{};
+      load_first(above, keys.row<BFloat16>(j) + at, bytes);
+      if (j + 1 < keys.count) load_first(below, keys.row<BFloat16>(j + 1) + at, bytes);
+      store(to[j / 2] + at, pair_by_position<0>(above, below));
+      store(to[j / 2] + at + kLanes, pair_by_position<kLanes>(above, below));
+    }
+  }
+#else
+  load_keys(keys, to);
+#endif
+}
+
 // A tile of keys or values, one to a row: the right operand of a weighted sum of them.
 class StackedTile {
  public:
-  StackedTile(Scratch& scratch, Index width)
-      : copy_(take_matrix(scratch, kTile, width)), pairs_(scratch, width) {}
+  StackedTile(Scratch& scratch, Index width) : copy_(take_matrix(scratch, kTile / kPack, width)) {}
 
   // A tile that will be read only `once` is not worth copying for the cache's sake.
   void load(const KeyRows& keys, bool once) {
@@ -99,8 +116,8 @@ class StackedTile {
   // A copy is made on first use, by when scoring has fetched the rows.
   Matrix rows() {
     if (!std::exchange(ready_, true)) {
-      load_keys(keys_, copy_);
-      rows_ = pairs_.down_columns(copy_, static_cast<int>(keys_.count));
+      stack_keys(keys_, copy_);
+      rows_ = copy_;
     }
     return rows_;
   }
@@ -109,7 +126,6 @@ class StackedTile {
   KeyRows keys_{};
   bool ready_ = false;
   Matrix copy_, rows_{};
-  Pairs pairs_;
 };
 
 // Transposed keys lie panel by panel, [kTile / kPanel, depth, kPanel], so that a register tile

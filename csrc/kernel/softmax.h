@@ -96,7 +96,8 @@ struct RunningSoftmax {
   }
 
   // Replaces a tile's scores by exp(score - row_max), given that none past the first kKeys is
-  // visible. `rescale` receives, for each row, what brings its sums to the new row_max.
+  // visible. In a paired build those are paired, in the first half of each row. `rescale` receives,
+  // for each row, what brings its sums to the new row_max.
   template <int kKeys>
   void update(Matrix scores, int rows, Real* rescale) const {
     // Three passes: within one, rows are independent, and the processor overlaps them.
@@ -161,10 +162,24 @@ struct RunningSoftmax {
   template <int kKeys>
   static FASTERATTN_INLINE Vec exponentiate(Real* row, Real row_max_so_far) {
     Vec sum;
+#if defined(FASTERATTN_BFLOAT16)
+    constexpr int kWays = kKeys / kLanes;
+    Vec weights[kWays];
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kWays; ++n) weights[n] = load(row + n * kLanes) - row_max_so_far;
+    coarse_exp_nonpositive(weights);
+    FASTERATTN_UNROLL
+    for (int n = 0; n < kWays; n += 2) {
+      const Vec next = n + 1 < kWays ? weights[n + 1] : Vec{};
+      store(row + n / 2 * kLanes, pair_in_order(weights[n], next));
+      sum = n == 0 ? weights[n] + next : sum + (weights[n] + next);
+    }
+#else
     exponentiate_tile_row<kKeys>(row, row_max_so_far, [&](int at, Vec weight) {
       store(row + at, weight);
       sum = at == 0 ? weight : sum + weight;
     });
+#endif
     return sum;
   }
 };

@@ -109,6 +109,19 @@ FASTERATTN_INLINE Vec pair_in_order(Vec first, Vec second) {
   return bit_cast<Vec>(_mm512_cvtne2ps_pbh(second, first));
 }
 
+// Each holds 2 kLanes bfloat16. Lane n of the result holds the (kFrom + n)-th of both.
+template <int kFrom>
+FASTERATTN_INLINE Vec pair_by_position(Vec first, Vec second) {
+  const Words order = (lane_numbers<std::uint32_t>() + kFrom) * 0x10001 + (2 * kLanes << 16);
+  return bit_cast<Vec>(_mm512_permutex2var_epi16(bit_cast<__m512i>(first), bit_cast<__m512i>(order),
+                                                 bit_cast<__m512i>(second)));
+}
+
+// x - floor(x), and 0 for -inf. `times_power` takes the floor itself.
+FASTERATTN_INLINE Vec fraction(Vec x) {
+  return _mm512_maskz_reduce_ps(kAllLanes, x, _MM_FROUND_TO_NEG_INF);
+}
+
 // Lane n holds lane n of `first` and of `second`, rounded to bfloat16.
 FASTERATTN_INLINE Vec pair_by_lane(Vec first, Vec second) {
   const Words order = lane_numbers<std::uint32_t>() * 0x10001 + (kLanes << 16);

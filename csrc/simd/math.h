@@ -1,4 +1,4 @@
-// exp and tanh, to about one unit in the last place.
+// exp and tanh, to about one unit in the last place, and a cheaper exp for bfloat16.
 #pragma once
 
 #include "simd/vector.h"
@@ -71,6 +71,25 @@ FASTERATTN_INLINE Vec exp_nonpositive(Vec x) {
 }
 
 FASTERATTN_INLINE Real exp_nonpositive(Real x) { return exp_nonpositive(splat(x))[0]; }
+
+#if defined(FASTERATTN_BFLOAT16)
+
+// As `exp_nonpositive`, with two operations fewer and a relative error of 3e-6. One term fewer
+// would still do for bfloat16 weights, but their sum gives the lse, which is float32.
+template <int kWays>
+FASTERATTN_INLINE void coarse_exp_nonpositive(Vec (&x)[kWays]) {
+  static constexpr float kFit[] = {0.693044841f, 0.241280213f, 0.052242469f,
+                                   0.0134266866f};  // r in [0, 1]
+  Vec exponents[kWays], rests[kWays];
+  FASTERATTN_UNROLL
+  for (int way = 0; way < kWays; ++way) rests[way] = fraction(exponents[way] = x[way] * kLog2e);
+  polynomial(kFit, rests, x);
+  FASTERATTN_UNROLL
+  for (int way = 0; way < kWays; ++way)
+    x[way] = times_power(multiply_add(x[way], rests[way], splat(1)), exponents[way]);
+}
+
+#endif
 
 // From e^(-2|x|) - 1, which is computed without cancellation near 0.
 FASTERATTN_INLINE Vec tanh(Vec x) {

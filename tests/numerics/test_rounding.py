@@ -35,6 +35,16 @@ def test_keys_and_values_with_a_mean(target, dtype):
     target.check(query, key + 10, value + 10, through_lse=False)
 
 
+@pytest.mark.parametrize("keys", [2, 31, 130])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_the_lse_of_16_bit_operands_is_nearly_as_good_as_float32(target, dtype, keys):
+    inputs = operands(40, keys, dtype=dtype)
+    _, lse = fasterattn.attention(*target.place(inputs), return_lse=True, backend=target.backend)
+    query, key, _ = (x.double() for x in inputs)
+    expected = (query @ key.mT * query.shape[-1] ** -0.5).logsumexp(-1)
+    torch.testing.assert_close(lse.double().cpu(), expected, atol=1e-5, rtol=0)
+
+
 def test_a_very_large_head(target):
     target.check(*operands(20, 70, heads=1, size=4096, value_size=8))
 
