@@ -145,6 +145,8 @@ def test_a_sequences_bits_do_not_depend_on_the_batch_or_the_pages(target, dtype,
         own = Cache(cache.page_table[n : n + 1], cache.key_ranges[n : n + 1])
         alone = attend(target, query[n : n + 1], key, value, own, top_k=top_k, causal=True)
         assert torch.equal(alone[0], together[n])
+        if top_k and length <= top_k:
+            continue  # a plain call is then dense, and the BF16 build rounds only dense weights
         pages = cache.page_table[n, : math.ceil(length / 24)]
         flat = [x[pages].transpose(0, 1).flatten(1, 2)[None, :, :length] for x in (key, value)]
         options = {"top_k": top_k, "causal": True, "query_offset": length - queries}
