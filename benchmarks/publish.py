@@ -37,6 +37,7 @@ HEADLINES = (
 MODEL_HEADLINES = (
     "MiniLM training step",
     "SmolLM2 prefill",
+    "SmolLM2 prefill, bfloat16",
     "SmolLM2 prefill, k=32",
     "SmolLM2 generation",
     "SmolLM2 generation, bfloat16",

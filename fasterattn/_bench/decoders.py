@@ -26,11 +26,9 @@ class DecoderCase(ModelCase):
 
     kind: str = _KIND
     top_k: int | None = None
-    layers: int | None = None  # for a prefill: run only this many of the first
 
     def prepare(self, device: torch.device, backend: str) -> Contest:
         model = load(self.kind, self.model, self.dtype).to(device)
-        model.base_model.layers = model.base_model.layers[: self.layers]
         ids = story_tokens(self.model, self.shape[0], self.key_count).to(device)
         short = ids[:, :_CHECKED_TOKENS]
         cache = self._filled_cache(model) if self.new_tokens else None

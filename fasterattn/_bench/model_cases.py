@@ -31,9 +31,7 @@ CASES: list[Case] = [
     ModelCase("distilgpt2", (1, 12, 1024, 64), _NO_LOSS, model="distilbert/distilgpt2",
               kind="AutoModelForCausalLM"),
     _prefill("SmolLM2 prefill"),
-    # With only AVX2, torch's bfloat16 products are 6 times as slow as its float32 ones. Every
-    # layer costs the same, so a few give the whole model's ratios.
-    _prefill("SmolLM2 prefill, bfloat16, 3 of 30 layers", dtype=torch.bfloat16, layers=3),
+    _prefill("SmolLM2 prefill, bfloat16", dtype=torch.bfloat16),
     _prefill("SmolLM2 prefill, k=32", top_k=32),
     _generation("SmolLM2 generation"),
     _generation("SmolLM2 generation, bfloat16", dtype=torch.bfloat16),

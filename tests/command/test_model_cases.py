@@ -12,10 +12,9 @@ from fasterattn._bench.case import OURS, WrongResult
 from fasterattn._bench.models import ModelCase, converted_copy
 
 CASES = {case.family: case for case in model_cases.CASES if isinstance(case, ModelCase)}
-FEW_LAYERS = CASES["SmolLM2 prefill, bfloat16, 3 of 30 layers"].family
 _STAND_INS = {
     "MiniLM": ("bert", {}, (3, 4, 12, 8)),
-    "SmolLM2 prefill": ("llama", {"layers": 4}, (1, 4, 50, 8)),
+    "SmolLM2 prefill": ("llama", {}, (1, 4, 50, 8)),
     "SmolLM2 generation": ("llama", {}, (1, 4, 1, 8)),
     "DINOv2": ("dinov2", {}, (1, 4, 10, 8)),
     "Whisper": ("whisper", {"max_source_positions": 20}, (1, 4, 20, 8)),
@@ -39,7 +38,6 @@ def test_a_case_runs_what_it_says(family, tmp_path, kernel_calls):
         if name == "sdpa":
             assert not kernel_calls
             continue
-        assert case.family != FEW_LAYERS or len(kernel_calls) == 3
         problem = kernel_calls[-1][1]
         assert (problem.query.shape, problem.query.dtype) == (case.shape, case.dtype)
         assert problem.key.shape[2] == case.key_count + case.new_tokens
