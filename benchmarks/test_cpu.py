@@ -16,7 +16,7 @@ SECONDS_EACH = {
     "avx2": 4,
     "sweep": 2,
     "scaling": 3,
-    "models": 20,
+    "models": 30,
     "long": 4,
     "top-k": 4,
     "calls": 4,

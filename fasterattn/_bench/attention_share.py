@@ -41,8 +41,9 @@ def attention_share(work: Callable[[], object], device: torch.device) -> float:
         results = function(*arguments, **keywords)
         attention.stop()
         if torch.is_grad_enabled():
+            start = functools.partial(attention.start, span=object())
             for node in _nodes_between([*arguments, *keywords.values()], results):
-                node.register_prehook(attention.start)
+                node.register_prehook(start)
                 node.register_hook(attention.stop)
         return results
 
@@ -62,11 +63,19 @@ class _Stopwatch:
         self.marks: list[Any] = []  # starts and stops in turn
         self._on_gpu = device.type == "cuda"
         self._depth = 0  # activation checkpointing runs forward calls within a backward node
+        self._last_span: object = None
 
-    def start(self, *_: object) -> None:
+    def start(self, *_: object, span: object = None) -> None:
+        """Two starts in a row with one `span` also count the pause between them. Autograd runs one
+        call's nodes in a row, and frees each one's `L x S` buffers only after its hooks."""
         self._depth += 1
-        if self._depth == 1:
+        if self._depth > 1:
+            return
+        if span is not None and span is self._last_span:
+            self.marks.pop()
+        else:
             self._mark()
+        self._last_span = span
 
     def stop(self, *_: object) -> None:
         self._depth -= 1

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import time
 from typing import Any
 
@@ -38,7 +39,7 @@ class Trial:
         for name, call in contest.contenders.items():
             with forced_backend(name):
                 self._peaks[name], self._samplers[name] = self._warm_up(call)
-        self._attention_share = contest.attention_share and contest.attention_share()
+        self._shares: list[float] = []
 
     def _warm_up(self, call: Work) -> tuple[int | None, Sampler]:
         """The call's peak memory, and how to time it."""
@@ -49,7 +50,7 @@ class Trial:
         return self.timer.peak_bytes(call), self.timer.sampler(call, self.case.replayed)
 
     def run_round(self) -> None:
-        """Measures the ceilings, draws new inputs, and times each contender once."""
+        """Times each contender once, on new inputs, and measures any ceilings or share."""
         if self._ceilings is not None:
             self._ceilings.measure()
         self.contest.refresh()
@@ -60,6 +61,8 @@ class Trial:
                 if self._best[name] < _MOST_WARMED_SECONDS:
                     self.contest.contenders[name]()  # so that none starts with colder caches
                 self._best[name] = min(self._best[name], self._samplers[name]())
+        if self.contest.attention_share is not None:
+            self._shares.append(self.contest.attention_share())
         self._rounds += 1
 
     def rounds_within(self, seconds: float) -> int:
@@ -82,7 +85,7 @@ class Trial:
             "best_peer": min(peers, key=peers.__getitem__, default=None),
             "ceiling_share": self._ceilings and self._ceilings.least_seconds() / own_seconds,
             "tflops": flops and flops / own_seconds / 1e12,
-            "attention_share": self._attention_share,
+            "attention_share": statistics.median(self._shares) if self._shares else None,
             "unavailable": dict(self.contest.unavailable),
         }
         return [

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     def as_json() -> str:
         notes = _bench_notes.notes(cases, results, baseline)
         compared = {"changes": [change._asdict() for change in changes]} if baseline else {}
-        return report.to_json(results, notes=notes, **compared)
+        return report.to_json(results, None, notes=notes, **compared)
 
     with _bench_measuring.measuring(cases, timer, arguments, baseline) as measure:
         path = None if arguments.json in (None, "-") else _claim(Path(arguments.json))

@@ -59,6 +59,28 @@ def test_the_planted_share_is_found(model_type, own, training, clock):
         assert attention_share(work, CPU) == clock.planted_share()
 
 
+def test_freeing_the_saved_weights_is_attention(clock):
+    model = tiny_models.build("gpt2", "eager").train()
+    ids, freed = torch.zeros(1, 13, dtype=torch.long), []
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor = tensor.detach()
+
+        def __del__(self):
+            if self.tensor.shape[-2:] == (13, 13):
+                freed.append(self.tensor.shape)
+                clock.spent["attention"] += 5
+
+    def work():
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            model(ids)[0].sum().backward()
+
+    with clock:
+        assert attention_share(work, CPU) == clock.planted_share()
+    assert freed
+
+
 def test_work_without_attention_has_no_share():
     look_up = transformers.AttentionInterface.get_interface
     with pytest.raises(ValueError, match="never calls"):
