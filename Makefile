@@ -13,6 +13,8 @@ BENCH := PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m pytest -q benchmarks/
 BEST_MKL := LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
+# Under --jobs, ninja would look for a job server that Python does not pass on to it.
+unexport MAKEFLAGS
 
 .PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
 .PHONY: fuzz sanitize emulate clang wheel packages clean
