@@ -81,11 +81,11 @@ def _screen(
     area, rows = own_rows(call, region, spec)
     if rows.last < rows.first:
         return
-    if buffers.crowded is not None:  # noqa: SIM102 (the first test is made at compile time)
-        if task == COMPARE_CROWDED and not any_of(
-            flagged_rows(buffers.crowded, region, rows).valid
-        ):
-            return
+    # Compiled, an `and` evaluates both sides, and the other tasks may have no flags to read.
+    if buffers.crowded is not None:  # noqa: SIM102
+        if task == COMPARE_CROWDED:  # noqa: SIM102
+            if not any_of(flagged_rows(buffers.crowded, region, rows).valid):
+                return
     query = load_tile(call.query, rows)
     walk = key_walks(call, region, area, rows, True, spec)[1]
     span = region.keys if buffers.crowded is None else 1
