@@ -101,7 +101,7 @@ def _bias_grad(
             step_key, kind = step_at(call, walk, step, spec)
             # A listed tile may be wider than this program's.
             if step_key == first_key:
-                keys = keys_at(area, rows.head // region.group, first_key, spec)
+                keys = keys_at(area, region, rows, rows.head // region.group, first_key, spec)
                 tile = Tile(area, rows, keys, kind)
                 scores, _ = score(
                     call, region, tile, (query, load_tile(call.key, keys)), True, spec

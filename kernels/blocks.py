@@ -72,10 +72,26 @@ def rows_at(area: Area, region: Region, head: tl.tensor, start: tl.tensor, spec:
 
 
 @triton.jit
-def keys_at(area: Area, key_head: tl.tensor, start: tl.tensor, spec: Spec) -> Keys:
+def keys_at(
+    area: Area, region: Region, rows: Rows, key_head: tl.tensor, start: tl.tensor, spec: Spec
+) -> Keys:
+    """The tile of keys from `start`. Only those within reach of `rows` are valid, and so read."""
     steps = tl.arange(0, spec.keys)
-    valid = steps < area.stop_key - start
+    valid = within_reach(area, region, (rows.first, rows.last), start, steps)
     return Keys(area.key_batch, key_head, start, steps, start + steps, valid)
+
+
+@triton.jit
+def within_reach(
+    area: Area, region: Region, ends: tl.tuple, start: tl.tensor, steps: tl.tensor
+) -> tl.tensor:
+    """Whether the band shows each key `start + steps` to some row from `ends[0]` to `ends[1]`.
+
+    Any other may hold NaN, as a slot behind a cache's window does, which no weight of 0 hides.
+    """
+    first = ends[0] + area.shift + region.lowest
+    stop = tl.minimum(ends[1] + area.shift + region.highest + 1, area.stop_key)
+    return (steps >= first - start) & (steps < stop - start)
 
 
 @triton.jit
@@ -124,8 +140,9 @@ def own_keys(call: Call, region: Region, spec: Spec) -> tuple[Area, Keys]:
     else:
         sequence, block = _find_sequence(call.sequences.key_starts, region, block, spec.keys)
         area = _packed_area(call, region, sequence)
-    start = area.first_key + block * spec.keys
-    return area, keys_at(area, region.first_key_head + line, start, spec)
+    start, steps = area.first_key + block * spec.keys, tl.arange(0, spec.keys)
+    head, valid = region.first_key_head + line, steps < area.stop_key - start
+    return area, Keys(area.key_batch, head, start, steps, start + steps, valid)
 
 
 @triton.jit

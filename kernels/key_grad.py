@@ -18,7 +18,7 @@ from fasterattn.kernels.arguments import (
     decode_region,
     view,
 )
-from fasterattn.kernels.blocks import Area, Keys, own_keys, rows_at
+from fasterattn.kernels.blocks import Area, Keys, own_keys, rows_at, within_reach
 from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.gradients import (
     AGAIN,
@@ -61,7 +61,7 @@ class OwnKeys(NamedTuple):
     keys: Keys
     key: tl.tuple
     value: tl.tuple
-    seen: tl.tensor  # [keys]: not past the end, and not padding
+    seen: tl.tensor  # [keys]: within some row's reach, and not padding
 
 
 def padding_of(plan: Plan) -> Buffer | None:
@@ -96,7 +96,7 @@ def key_grad(
     if keys.start >= area.stop_key:
         return
     key, value = load_tile(call.key, keys), load_tile(call.value, keys)
-    own = OwnKeys(area, keys, key, value, _is_seen(results.padding, region, keys))
+    own = OwnKeys(area, keys, key, value, _is_seen(results.padding, area, region, keys))
     zeros = zero_tile(call.key, spec.keys), zero_tile(call.value, spec.keys)
     totals = _add_group(EDGE, call, region, upstream, own, results, zeros, spec)
     totals = _add_group(INTERIOR, call, region, upstream, own, results, totals, spec)
@@ -104,7 +104,7 @@ def key_grad(
     # Worked out afresh from a copy, or it would all be spilled for the length of the loops.
     region = decode_region(encoded_copy)
     area, keys = own_keys(call, region, spec)
-    own = OwnKeys(area, keys, key, value, _is_seen(results.padding, region, keys))
+    own = OwnKeys(area, keys, key, value, _is_seen(results.padding, area, region, keys))
     if spec.shifted:  # noqa: SIM102 (the first test is made at compile time)
         if has_nan(tl.where(own.seen[:, None], totals[0][0], 0.0)):
             totals = _add_group(AGAIN, call, region, upstream, own, results, zeros, again)
@@ -112,20 +112,21 @@ def key_grad(
     key_total, value_total = scaled(totals[0], call.scale), totals[1]
     if call.dropout is not None:
         value_total = scaled(value_total, call.dropout.keep_scale)
-    if results.padding.pointer is not None:
-        key_total = [tl.where(own.seen[:, None], part, 0.0) for part in key_total]
-        value_total = [tl.where(own.seen[:, None], part, 0.0) for part in value_total]
+    key_total = [tl.where(own.seen[:, None], part, 0.0) for part in key_total]
+    value_total = [tl.where(own.seen[:, None], part, 0.0) for part in value_total]
     store_tile(results.key, keys, key_total, results.add)
     store_tile(results.value, keys, value_total, results.add)
 
 
 @triton.jit
-def _is_seen(padding: View, region: Region, keys: Keys) -> tl.tensor:
+def _is_seen(padding: View, area: Area, region: Region, keys: Keys) -> tl.tensor:
+    ends = area.first_row, area.stop_row - 1
+    reached = within_reach(area, region, ends, keys.start, keys.steps)
     if padding.pointer is None:
-        return keys.valid
+        return reached
     else:
         line = line_pointers(padding, keys.batch, keys.heads * region.group, 0)
-        return is_visible(line + keys.index.to(tl.int64) * padding.column_stride, keys.valid)
+        return is_visible(line + keys.index.to(tl.int64) * padding.column_stride, reached)
 
 
 @triton.jit

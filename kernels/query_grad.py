@@ -85,7 +85,8 @@ def _add_keys(
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
         for step in tl.range(walk.first, walk.stop, num_stages=1 if loop == AGAIN else None):
             start, kind = step_at(call, walk, step, spec)
-            tile = Tile(own.area, own.rows, keys_at(own.area, key_head, start, spec), kind)
+            keys = keys_at(own.area, region, own.rows, key_head, start, spec)
+            tile = Tile(own.area, own.rows, keys, kind)
             key = load_tile(call.key, tile.keys, edge)
             value = load_tile(call.value, tile.keys, edge)
             scores, softcap_derivative = score(call, region, tile, (own.query, key), edge, spec)

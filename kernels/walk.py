@@ -117,7 +117,8 @@ def tile_at(
         return Tile(area, rows, listed_keys(call, region, area, rows, step, spec), FULL_TILE)
     else:
         start, kind = step_at(call, walk, step, spec)
-        return Tile(area, rows, keys_at(area, rows.head // region.group, start, spec), kind)
+        keys = keys_at(area, region, rows, rows.head // region.group, start, spec)
+        return Tile(area, rows, keys, kind)
 
 
 @triton.jit

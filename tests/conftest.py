@@ -25,15 +25,20 @@ def pytest_sessionfinish():
 
 
 class Target(NamedTuple):
-    """One implementation under test: an instruction set of the CPU backend, or Triton."""
+    """One implementation under test: an instruction set of the CPU, Triton, or a simulated chip."""
 
     name: str
     backend: str
     device: str
 
     @property
-    def interpreted(self):
+    def emulated(self):
+        """Whether Triton's kernels run with no GPU, and so slowly."""
         return self.backend == "triton" and self.device == "cpu"
+
+    @property
+    def interpreted(self):
+        return self.emulated and self.name == "triton"
 
     def require(self, *, dtype=None, head_size=0, large=False):
         """Skips what the target has no kernel for, or would take minutes to interpret."""
@@ -46,7 +51,7 @@ class Target(NamedTuple):
         """`x` on the target's device, with its strides."""
         if isinstance(x, tuple):
             return getattr(x, "_make", tuple)(self.place(item) for item in x)
-        if self.device == "cpu" or not hasattr(x, "to"):
+        if self.device == "cpu" or not hasattr(x, "to") or getattr(x, "is_cuda", False):
             return x
         if not isinstance(x, torch.Tensor):
             return x.to(self.device)
@@ -61,16 +66,24 @@ class Target(NamedTuple):
         assert [deviation for deviation in found if not deviation.passes] == []
 
 
-def _targets():
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        targets = _targets(metafunc.config.getoption("chips", None))
+        metafunc.parametrize("target", targets, indirect=True, ids=lambda target: target.name)
+
+
+def _targets(simulated_chips):
+    if simulated_chips:
+        return [Target(chip, "triton", "cpu") for chip in simulated_chips]
     targets = [Target(name, "cpu", "cpu") for name in extension.instruction_sets()]
     if importlib.util.find_spec("triton"):
         targets.append(Target("triton", "triton", "cuda" if torch.cuda.is_available() else "cpu"))
     return targets
 
 
-@pytest.fixture(params=_targets(), ids=lambda target: target.name)
+@pytest.fixture
 def target(request):
-    """Runs a test on each instruction set of this machine, and on Triton."""
+    """Runs a test on each instruction set of this machine, and on Triton; or on --chips."""
     if request.param.backend == "cpu":
         with using_instruction_set(request.param.name):
             yield request.param

@@ -114,6 +114,18 @@ def test_keys_and_values_with_their_own_strides(target, queries, page_size, top_
     check(target, query, key.contiguous(), wide, Cache(table, ranges), top_k=top_k)
 
 
+@pytest.mark.parametrize("page_size", [16, 100], ids=["paged", "contiguous"])
+@pytest.mark.parametrize("queries", [1, 20, [20, 20]], ids=str)
+def test_slots_behind_the_window_may_hold_anything(target, page_size, queries, top_k):
+    query, key, value, cache = cached_operands([100, 100], queries, page_size=page_size)
+    options = {"window": (9, 0), "top_k": top_k}
+    clean = attend(target, query, key, value, cache, **options)
+    places = torch.arange(100 - 9 - (1 if queries == 1 else 20))
+    for operand in (key, value):
+        operand[cache.page_table[:, places // page_size], :, places % page_size] = math.nan
+    assert torch.equal(attend(target, query, key, value, cache, **options), clean)
+
+
 def test_sequences_may_share_pages(target):
     query, key, value, cache = cached_operands([50, 50], 2)
     ranges = torch.tensor([[0, 50], [3, 35]], dtype=torch.int32)

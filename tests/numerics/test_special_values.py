@@ -14,6 +14,8 @@ def run(target, inputs, **options):
     inputs = [x.requires_grad_() for x in target.place(tuple(x.clone() for x in inputs))]
     options = {name: target.place(option) for name, option in options.items()}
     output, lse = fasterattn.attention(*inputs, **options, return_lse=True, backend=target.backend)
+    if "bias" in options and options["bias"].requires_grad:
+        inputs.append(options["bias"])
     seeds = torch.ones_like(output), torch.zeros_like(lse)
     return [
         x.detach().cpu() for x in (output, lse, *torch.autograd.grad((output, lse), inputs, seeds))
@@ -78,6 +80,26 @@ def test_a_hidden_key_has_no_effect(target, top_k, poison, how, softcap):
         target, (query, key, value), top_k=top_k, softcap=softcap, **options
     )
     torch.testing.assert_close((output, lse, value_grad), (*clean[:2], clean[4]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("queries", "dtype", "poison"),
+    [(1, torch.float32, math.nan), (20, torch.float32, math.inf), (20, torch.bfloat16, math.nan)],
+    ids=dtype_name,
+)
+@pytest.mark.parametrize("with_bias", [False, True], ids=["plain", "bias"])
+def test_slots_outside_every_window_may_hold_anything(
+    target, top_k, queries, dtype, poison, with_bias
+):
+    """As those of a cache do: behind the first query's window, and ahead of the last's."""
+    query, key, value = operands(queries, 170, heads=1, dtype=dtype)
+    options = {"window": (19, 2), "query_offset": 90, "top_k": top_k}
+    if with_bias:
+        options["bias"] = torch.randn(queries, 170, device=target.device, requires_grad=True)
+    clean = run(target, (query, key, value), **options)
+    for operand in (key, value):
+        operand[:, :, :71] = operand[:, :, 92 + queries :] = poison
+    torch.testing.assert_close(run(target, (query, key, value), **options), clean, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("keys", [5, 500])
