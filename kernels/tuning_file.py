@@ -1,7 +1,5 @@
 """The files in the user's cache folder that hold tuned tiles: one for each card and Triton."""
 
-import functools
-import hashlib
 import json
 import os
 import re
@@ -17,7 +15,7 @@ CanUse = Callable[[str, list[int]], bool]  # whether the kernels can take an ent
 
 
 class UnusableFile(Exception):
-    """The file is damaged, or was not made for these kernels."""
+    """The file is damaged, or has an entry that the kernels cannot take."""
 
 
 def path_for(card: str) -> Path:
@@ -39,8 +37,6 @@ def read(path: Path, can_use: CanUse) -> Entries:
         raise UnusableFile("it is not a JSON object")
     if (version := content.get("format_version")) != FORMAT_VERSION:
         raise UnusableFile(f"its format_version is {version!r}, expected {FORMAT_VERSION}")
-    if content.get("kernels") != _kernels_digest():
-        raise UnusableFile("it was made for another version of fasterattn's kernels")
     if not isinstance(entries := content.get("entries"), dict):
         raise UnusableFile("it has no table of entries")
     for name, numbers in entries.items():
@@ -66,7 +62,7 @@ def add(path: Path, name: str, numbers: list[int], can_use: CanUse) -> None:
         except UnusableFile:
             path.replace(path.with_suffix(".ignored"))
             entries = {}
-        head = json.dumps({"format_version": FORMAT_VERSION, "kernels": _kernels_digest()})
+        head = json.dumps({"format_version": FORMAT_VERSION})
         lines = (f'"{key}": {value}' for key, value in sorted((entries | {name: numbers}).items()))
         draft = path.with_suffix(".draft")
         with draft.open("w") as file:
@@ -74,10 +70,3 @@ def add(path: Path, name: str, numbers: list[int], can_use: CanUse) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-
-
-@functools.cache
-def _kernels_digest() -> str:
-    """Tiles were timed and checked on one text of the kernels, and say nothing about another."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]

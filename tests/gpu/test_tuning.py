@@ -181,6 +181,18 @@ def test_the_cache_folder(monkeypatch, tmp_path):
     assert tuning_file.path_for(CARD) == Path("/elsewhere", name)
 
 
+def test_tiles_that_an_earlier_release_stored_stay_in_force():
+    stored = Path(__file__).parents[1] / "data/tiles-format-1.json"
+    tuning.stored_path().parent.mkdir()
+    tuning.stored_path().write_bytes(stored.read_bytes())
+    restart()
+    expected = {FORWARD: (64, 64, 4, 2), tuning.Slot("key_grad", "32-bit", 128): (16, 32, 4, 1)}
+    assert tuning.tuned_entries() == expected
+    tuning.store_entry(DECODE, SMALL)
+    restart()
+    assert tuning.tuned_entries() == expected | {DECODE: SMALL}
+
+
 def changed(**fields):
     return lambda text: json.dumps(json.loads(text) | fields)
 
@@ -192,7 +204,6 @@ def changed(**fields):
         (lambda text: "", "not JSON"),
         (lambda text: "[]", "not a JSON object"),
         (changed(format_version=2), "format_version is 2"),
-        (changed(kernels="0123"), "another version of fasterattn's kernels"),
         (changed(entries=[]), "no table of entries"),
         (changed(entries={"sideways/16-bit/64": SMALL}), "sideways.* does not suit"),
         *(
@@ -201,7 +212,7 @@ def changed(**fields):
         ),
     ],
 )
-def test_a_stale_or_damaged_file_is_ignored_with_one_warning(spoil, reason):
+def test_a_damaged_file_is_ignored_with_one_warning(spoil, reason):
     tuning.store_entry(FORWARD, SMALL)
     path = tuning.stored_path()
     path.write_text(spoiled := spoil(path.read_text()))
