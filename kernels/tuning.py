@@ -21,6 +21,13 @@ from fasterattn.kernels import tuning_file
 TABLE_PATH = Path(__file__).with_name("tiles.json")
 HEAD_SIZES = (64, 128, 256)  # a head uses the entry of the first that holds it
 _MOST_STAGES = 8  # a launch that overflows shared memory compiles each shallower pipeline in turn
+# A table, the major compute capabilities that multiply as its chip does, and the shared memory that
+# one program may use there.
+_NVIDIA_TABLES = (
+    ("sm_100", (10, 11), 227 * 1024),  # tcgen05
+    ("sm_90", (9,), 227 * 1024),  # wgmma
+    ("sm_80", (8, 12), 163 * 1024),  # mma.sync
+)
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
@@ -75,10 +82,17 @@ def _architecture_of(device: Any) -> Architecture:
     if target.backend == "hip":
         fast = "tf32" if target.arch == "gfx942" else "ieee"  # Triton refuses it on the others
         return Architecture("gfx942", processors, "ieee", fast, card=card)
-    # sm_86 has the least shared memory of the NVIDIA tables, so it serves the unlisted chips.
-    name = f"sm_{target.arch}" if f"sm_{target.arch}" in tables() else "sm_86"
+    name = _nvidia_table(target.arch // 10, properties["max_shared_mem"])
     by_warp = name in ("sm_80", "sm_86")
     return Architecture(name, processors, "tf32x3", "tf32", has_warp_products=by_warp, card=card)
+
+
+def _nvidia_table(major: int, shared_bytes: int) -> str:
+    """The first that was made for this chip's matrix instructions, and for no more memory."""
+    for name, majors, least_bytes in _NVIDIA_TABLES:
+        if major in majors and shared_bytes >= least_bytes:
+            return name
+    return "sm_86"  # the smallest tiles, and products that every chip has
 
 
 @functools.cache

@@ -104,12 +104,17 @@ def run(case, length=1024):
 
 
 def starting_only(names):
-    """Other kernels are neither launched nor compiled, unless there are no names."""
+    """Other kernels are neither launched nor compiled, unless there are no names.
+
+    One that overflows shared memory is an error here, where a user's call takes fewer stages.
+    """
     start = Launch.start_through_triton
 
     def start_if_named(launch, arguments):
         if not names or launch.kernel.fn.__name__ in names:
             start(launch, arguments)
+            stages = launch.compiled.metadata.num_stages
+            assert stages == launch.stages, f"{launch.kernel} fits only with {stages} stages"
 
     return mock.patch.object(Launch, "start_through_triton", start_if_named)
 
@@ -144,7 +149,6 @@ def main(chip, *cases):
             run(f"{name}/{dtype}/{head_size}", *map(int, length))
         for kernel in dict.fromkeys(driver.launched):
             found = {"case": case, "hash": kernel.hash[:12]} | resources(kernel)
-            found["shared_limit"] = driver.chip.shared_bytes
             found["gathers"] = kernel.name in LOOPING and spec_of(kernel).listed > 0
             if kernel.name in LOOPING and chip.startswith(("sm_8", "sm_9", "sm_12")):
                 found |= per_score(kernel)

@@ -32,9 +32,13 @@ CHIPS = {
 
 class StandInDriver:
     def __init__(self, name):
-        self.name, self.chip, self.utils = name, CHIPS[name], self
+        self.name, self.utils = name, self
         self.launched = []  # each launch's CompiledKernel
         triton.runtime.driver.set_active(self)
+
+    @property
+    def chip(self):
+        return CHIPS[self.name]
 
     def get_current_target(self):
         return self.chip.target
@@ -46,8 +50,8 @@ class StandInDriver:
         return 0
 
     def get_device_properties(self, device):
-        # With no limit, a kernel that is too large shows as such, not as a shallower pipeline.
-        return {"max_shared_mem": 2**30, "multiprocessor_count": self.chip.processors}
+        chip = CHIPS[device]
+        return {"max_shared_mem": chip.shared_bytes, "multiprocessor_count": chip.processors}
 
     def load_binary(self, *arguments):
         module, function, registers, spills, most_threads = 1, 1, 0, 0, 1024

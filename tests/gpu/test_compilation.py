@@ -24,7 +24,6 @@ def compiled(chip, *cases):
         json.loads(line) for line in run_without_interpreter(SCRIPT, chip, *cases).splitlines()
     ]
     assert {kernel["case"] for kernel in kernels} == set(cases)
-    assert [kernel for kernel in kernels if kernel["shared"] > kernel["shared_limit"]] == []
     chained = (*LOOPING, "listed_grad")  # one product feeds another
     assert [
         kernel for kernel in kernels if kernel["kernel"] in chained and kernel["branches"]

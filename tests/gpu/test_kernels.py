@@ -1,6 +1,9 @@
 """The paths that only the Triton backend has: other tiles, split keys, bad offsets."""
 
+import ast
 import itertools
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +41,42 @@ def test_every_table_entry_suits_its_kernel():
         for kernel, entries in table.items():
             assert len(entries[width]) == len(tuning.HEAD_SIZES)
             assert all(tuning.suits(kernel, tuning.Entry(*entry)) for entry in entries[width])
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "table"),
+    [
+        (75, 64, "sm_86"), (80, 163, "sm_80"), (86, 99, "sm_86"), (87, 163, "sm_80"),
+        (89, 99, "sm_86"), (90, 227, "sm_90"), (100, 227, "sm_100"), (101, 227, "sm_100"),
+        (103, 227, "sm_100"), (110, 227, "sm_100"), (120, 99, "sm_86"), (121, 99, "sm_86"),
+        (107, 99, "sm_86"), (130, 227, "sm_86"),
+    ],
+)  # fmt: skip
+def test_tiles_follow_the_family_and_the_shared_memory(
+    monkeypatch, capability, shared_kib, table
+):
+    driver = mock.Mock()
+    driver.get_current_target.return_value = mock.Mock(backend="cuda", arch=capability)
+    properties = {"max_shared_mem": 1024 * shared_kib, "multiprocessor_count": 9}
+    driver.utils.get_device_properties.return_value = properties
+    monkeypatch.setattr(tuning.triton.runtime, "driver", mock.Mock(active=driver))
+    assert tuning._architecture_of.__wrapped__(0).name == table
+
+
+def calls_that_a_short_circuit_would_skip(source):
+    functions = [x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef)]
+    kernels = [x for x in functions if "triton.jit" in "".join(map(ast.unparse, x.decorator_list))]
+    tests = [x for kernel in kernels for x in ast.walk(kernel) if isinstance(x, ast.BoolOp)]
+    later = [x for test in tests for operand in test.values[1:] for x in ast.walk(operand)]
+    return [ast.unparse(x) for x in later if isinstance(x, ast.Call)]
+
+
+def test_no_kernel_counts_on_a_short_circuit():
+    """The interpreter skips the right side of `and` and `or`. Compiled code runs it, loads too."""
+    planted = "@triton.jit\ndef kernel(x, n):\n    return n == 0 or tl.load(x) > 0"
+    assert calls_that_a_short_circuit_would_skip(planted) == ["tl.load(x)"]
+    for path in Path(attention.__file__).parent.glob("*.py"):
+        assert calls_that_a_short_circuit_would_skip(path.read_text()) == [], path
 
 
 @pytest.mark.parametrize(
