@@ -82,7 +82,7 @@ class Cache(NamedTuple):
     stop_keys: Any
     key_batches: Any  # its only page; or, if `Spec.page_size` is set, its row of the table
     poison: Any  # float32 [sequences]: NaN if the caller's range or pages were bad, else 0
-    table: Any  # int32 [rows, entries]
+    table: Any  # int32 or int64 [rows, entries]
     row_stride: int  # both encoded
     entry_stride: int
 
@@ -165,6 +165,7 @@ class Spec(NamedTuple):
     cut: Any  # the call has top-k, so the region may start inside a block of rows
     precision: Any  # of float32 products
     page_size: Any  # 0 unless a sequence's keys may lie in several pages
+    for_amd: Any
     # Whether `Call` has these. Triton 3.6 cannot compare a tuple that holds a View with None.
     has_bias: Any
     has_tiles: Any

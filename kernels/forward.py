@@ -127,7 +127,7 @@ def _add_keys(
             else:
                 key = load_tile(call.key, stored, edge)
                 scores, _ = score(call, region, tile, (query, key), edge, spec)
-            state, weights, rescale = softmax.update(call, state, scores)
+            state, weights, rescale = softmax.update(call, state, scores, spec)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
             value = load_tile(call.value, stored, edge)

@@ -116,6 +116,7 @@ class Plan(NamedTuple):
             cut=self.top_k is not None,
             precision=chip.fast_products if allow_tf32 else exact,
             page_size=self.problem.key.shape[2] if is_paged(self.problem) else 0,
+            for_amd=chip.name == "gfx942",
             has_bias=self.call.bias is not None,
             has_tiles=tiles is not None,
         )

@@ -59,11 +59,16 @@ def begin(call: Call, area: Area, rows: Rows, spec: Spec) -> Softmax:
 
 
 @triton.jit
-def update(call: Call, state: Softmax, scores: tl.tensor) -> tuple[Softmax, tl.tensor, tl.tensor]:
+def update(
+    call: Call, state: Softmax, scores: tl.tensor, spec: Spec
+) -> tuple[Softmax, tl.tensor, tl.tensor]:
     """The new state, the tile's unnormalised weights, and the factor for all earlier sums."""
-    # The outer reduction is of one column, and free. Without it, Triton 3.9 may carry two copies
-    # of the maximum through the loop, and take every exponential twice.
-    row_max = tl.max(tl.maximum(state.row_max[:, None], tl.max(scores, 1, keep_dims=True)), 1)
+    if spec.for_amd:  # where Triton 3.7 cannot always compile the other form
+        row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    else:
+        # The outer reduction is of one column, and free. Without it, Triton 3.9 may carry two
+        # copies of the maximum through the loop, and take every exponential twice.
+        row_max = tl.max(tl.maximum(state.row_max[:, None], tl.max(scores, 1, keep_dims=True)), 1)
     weights, rescale = decay(call, scores, row_max[:, None]), decay(call, state.row_max, row_max)
     if call.query.pointer.dtype.element_ty == tl.float32:
         # Kahan's summation: after one dominant key, every later tile would be rounded away.
