@@ -16,6 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
+from fasterattn._core.cache_step import Step
 from fasterattn._core.problem import Problem
 from fasterattn.kernels.tuning import INTERPRETED, after_each_change
 
@@ -156,7 +157,7 @@ class Program:
                 launch.start(stream)
 
 
-def run(planner: Callable[..., None], problem: Problem, *others: Tensor | None) -> None:
+def run(planner: Callable[..., None], problem: Problem | Step, *others: Tensor | None) -> None:
     """Runs what `planner(program, problem, *others)` launches, on the current device and stream."""
     tensors, addresses = [], []
     described: list[Any] = [*problem, *others]
@@ -172,20 +173,26 @@ def run(planner: Callable[..., None], problem: Problem, *others: Tensor | None) 
         driver = triton.runtime.driver.active
         stream = driver.get_current_stream(device := driver.get_current_device())
     allows_tf32 = (
-        problem.query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        tensors[0].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     )
-    _program(planner, device, allows_tf32, tuple(described)).run(tensors, addresses, stream)
+    kind: type = type(problem)
+    program = _program(planner, kind, device, allows_tf32, tuple(described))
+    program.run(tensors, addresses, stream)
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
 def _program(
-    planner: Callable[..., None], device: Any, allows_tf32: bool, described: tuple[Any, ...]
+    planner: Callable[..., None],
+    kind: Any,
+    device: Any,
+    allows_tf32: bool,
+    described: tuple[Any, ...],
 ) -> Program:
     """`described` has options as they are, and tensors as (dtype, shape, strides, misalignment)."""
     slots = iter(range(len(described)))
     arguments = [Buffer(next(slots), *x) if type(x) is tuple else x for x in described]
-    program, fields = Program(allows_tf32), len(Problem._fields)
-    planner(program, Problem._make(arguments[:fields]), *arguments[fields:])
+    program, fields = Program(allows_tf32), len(kind._fields)
+    planner(program, kind._make(arguments[:fields]), *arguments[fields:])
     return program
 
 

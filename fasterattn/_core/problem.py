@@ -93,6 +93,7 @@ class Problem(NamedTuple):
     # is a batch entry or one of `query_starts` (`key_starts` is None). Its row of the table, int32
     # [sequences, n], lists its pages in order; its row of the ranges, int32 [sequences, 2], gives
     # the first and the end of its keys along those pages. The values have not been checked.
+    # The Triton backend also takes a table of int64.
     page_table: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
     key_ranges: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
 

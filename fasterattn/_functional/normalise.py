@@ -26,11 +26,12 @@ class Packing(NamedTuple):
 class Cache(NamedTuple):
     """The fields of a `Problem` that make its key and value a KV cache.
 
-    Whoever makes one has checked the types and shapes of these, and of the operands.
+    Whoever makes one has checked the types and shapes of these, and of the operands. The first two
+    may be added to the problem later, so that its options are checked before anything is appended.
     """
 
-    page_table: Tensor
-    key_ranges: Tensor
+    page_table: Tensor | None = None
+    key_ranges: Tensor | None = None
     query_starts: Tensor | None = None
     max_queries: int | None = None
     max_keys: int | None = None
@@ -267,8 +268,8 @@ def _bias(bias: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 def _sequences(query: Tensor, packing: Packing | None, cache: Cache | None) -> tuple[int, ...]:
     """The sizes of the axes along which the sequences lie."""
-    if cache is not None:
-        return (cache.page_table.shape[0],)
+    if cache is not None and cache.query_starts is not None:
+        return (cache.query_starts.shape[0] - 1,)
     return query.shape[:-3] if packing is None else (packing.cu_seqlens_q.shape[0] - 1,)
 
 

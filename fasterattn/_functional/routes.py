@@ -96,11 +96,10 @@ def run(
     options: dict[str, Any],
 ) -> Sequence[Tensor]:
     """Checks the arguments, and returns what is `wanted`. `options` are those of `describe`."""
-    is_direct, is_output = is_unobserved(), wanted.beyond_output is None
     if (
-        is_direct
-        and is_output
+        wanted.beyond_output is None
         and (backend is None or backend == "cpu")
+        and is_unobserved()
         and extension.all_are(options, _UNUSED)
         and not may_autocast()
         and (result := cpu.forward_if_simple(query, key, value, options)) is not None
@@ -110,7 +109,16 @@ def run(
         return (result,)
 
     problem = describe(query, key, value, **options)
-    name = backends.choose(backend, problem, wanted.beyond_output)
+    results = follow(wanted, backends.choose(backend, problem, wanted.beyond_output), problem)
+    if problem.query is query:
+        return results
+    added = tuple(range(4 - max(query.dim(), key.dim(), value.dim())))  # to operands of rank 2 or 3
+    return [result.squeeze(added) for result in results] if added else results
+
+
+def follow(wanted: Wanted, name: str, problem: Problem) -> Sequence[Tensor]:
+    """What is `wanted` of a problem that `describe` gave, from the backend of that name."""
+    is_direct, is_output = is_unobserved(), wanted.beyond_output is None
     if problem.top_k is not None and name == "cpu" and (is_output or wanted is OUTPUT_AND_LSE):
         # `torch.jit.trace` demands the same graph when it traces again without gradients.
         is_trained = autograd.last_learned(problem) is not None and not torch.jit.is_tracing()
@@ -134,17 +142,13 @@ def run(
     else:
         route = wanted.function
 
-    results: Sequence[Tensor]
     if not is_plain and sharding.is_sharded(problem):
         if wanted is WEIGHTS:  # its value gets no gradient, which `redistribute` cannot pass back
             problem = problem._replace(value=problem.value.detach())
-        results = sharding.on_each_shard(partial(over_batch_axes, partial(route, name)), problem)
-    elif problem.query is query and query.dim() == 4:
+        return sharding.on_each_shard(partial(over_batch_axes, partial(route, name)), problem)
+    if problem.query.dim() == 4:
         return route(name, problem)
-    else:
-        results = over_batch_axes(partial(route, name), problem)
-    added = tuple(range(4 - max(query.dim(), key.dim(), value.dim())))  # to operands of rank 2 or 3
-    return [result.squeeze(added) for result in results] if added else results
+    return over_batch_axes(partial(route, name), problem)
 
 
 def _through_sdpa(backend: str, problem: Problem) -> Sequence[Tensor]:

@@ -1,4 +1,4 @@
-"""Each sequence's range of keys in a KV cache, checked before anything is written there.
+"""Each sequence's range of keys in a KV cache, for the backends that have no kernel to find it.
 
 On the CPU a bad entry raises, in a compiled graph too, where the check is an operator. Elsewhere,
 reading it would wait for the device. The sequence then gets a range that no kernel accepts.
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fasterattn._core.cache_step import BAD_RANGE, Step
 from fasterattn._core.eager import is_plain
 from fasterattn._operators.library import register
 
-_BAD = -1
 _LARGEST = torch.iinfo(torch.int32).max
 
 
 class Request(NamedTuple):
-    """Tensors of int32 or int64, with a row for each sequence. Also the operator's arguments."""
+    """What the check needs of a `Step`. Also the operator's arguments."""
 
     table: Tensor
     lengths: Tensor  # before the append, with the padding
@@ -26,9 +26,9 @@ class Request(NamedTuple):
     page_size: int
     table_name: str  # for errors
     lengths_name: str
-    appended: int = 0
-    rotated: int = 0  # the positions, from each length on, that the rotary tables must hold
-    rotary_rows: int | None = None
+    appended: int
+    rotated: int
+    rotary_rows: int | None
 
     @property
     def room(self) -> int:
@@ -40,27 +40,28 @@ def are_checked(table: Tensor) -> bool:
     return table.is_cpu
 
 
-def of(request: Request) -> Tensor:
-    """A `Problem`'s `key_ranges`, after the append."""
-    if not are_checked(request.table):
-        return _marked(request)
+def of(step: Step, table: Tensor, lengths: Tensor, names: tuple[str, str]) -> Tensor:
+    """A `Problem`'s `key_ranges` after the step, whose table and lengths have these `names`."""
+    if not are_checked(table):
+        return _marked(step, lengths)
+    rotary_rows = None if step.cos is None else step.cos.shape[0]
+    request = Request(
+        table, lengths, step.leftpad, step.pages, step.page_size, *names,
+        appended=step.appended, rotated=step.rotated, rotary_rows=rotary_rows,
+    )  # fmt: skip
     return _checked(*request) if is_plain(request) else _operator(*request)
 
 
 def narrowed(table: Tensor) -> Tensor:
     """As int32, in which a bad page is still bad."""
-    return table if table.dtype is torch.int32 else table.clamp(_BAD, _LARGEST).int()
+    return table if table.dtype is torch.int32 else table.clamp(-1, _LARGEST).int()
 
 
-def _marked(request: Request) -> Tensor:
-    lengths = request.lengths
-    first = torch.zeros_like(lengths) if request.leftpad is None else request.leftpad
-    longest = request.room - request.appended
-    if request.rotary_rows is not None:
-        longest = torch.sym_min(longest, request.rotary_rows - request.rotated)
-    is_good = (first >= 0) & (first <= lengths) & (lengths <= longest)
-    ranges = torch.stack([first, lengths + request.appended], 1)
-    return torch.where(is_good.unsqueeze(1), ranges, _BAD).int()
+def _marked(step: Step, lengths: Tensor) -> Tensor:
+    first = torch.zeros_like(lengths) if step.leftpad is None else step.leftpad
+    is_good = (first >= 0) & (first <= lengths) & (lengths <= step.longest)
+    ranges = torch.stack([first, lengths + step.appended], 1)
+    return torch.where(is_good.unsqueeze(1), ranges, BAD_RANGE).int()
 
 
 def _checked(*fields: Any) -> Tensor:

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from fasterattn._core.checks import NO_CACHE_DERIVATIVE
-from fasterattn._core.torch_internals import is_transforming
+from fasterattn._core.torch_internals import is_transforming, may_be_in_forward_mode
 from fasterattn._operators.library import register
 
 
@@ -18,6 +19,11 @@ def refusing_gradients(
     run: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """The results of `run`, which reads `inputs`, and may change those that are caches."""
+    # Now, before anything is appended: the Triton kernel that does so would drop a tangent.
+    if may_be_in_forward_mode() and any(
+        x is not None and unpack_dual(x).tangent is not None for x in inputs
+    ):
+        raise NotImplementedError(NO_CACHE_DERIVATIVE)
     learned = [x for x in inputs if x is not None and x.requires_grad]
     if not (learned and torch.is_grad_enabled()):
         return run()

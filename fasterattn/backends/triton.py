@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fasterattn._core.cache_step import Step
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.indices import check_indices, with_indices_as_mask
 from fasterattn._core.problem import Gradients, Problem, Saved
@@ -19,7 +20,7 @@ if importlib.util.find_spec("triton") is None:
         'backend="reference" runs without it.'
     )
 
-from fasterattn.kernels import attention, tuning
+from fasterattn.kernels import attention, cache_step, tuning
 
 SAVES_RESIDUAL = True
 
@@ -56,6 +57,11 @@ def top_k_indices(problem: Problem) -> Tensor:
         return attention.top_k_indices(problem)
 
 
+def prepare_step(step: Step, ranges: Tensor, rotated_query: Tensor | None) -> None:
+    with _on_device(ranges):
+        cache_step.prepare(step, ranges, rotated_query)
+
+
 def _alert_if_determinism_is_asked_for() -> None:
     """As torch's own operators do."""
     if not torch.are_deterministic_algorithms_enabled():
@@ -70,9 +76,9 @@ def _alert_if_determinism_is_asked_for() -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
+def _on_device(work: Problem | Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
-    query = problem.query
+    query = work.query if isinstance(work, Problem) else work
     if query.is_cuda:
         index = query.get_device()
         return _ALREADY_THERE if index == torch.cuda.current_device() else torch.cuda.device(index)
@@ -81,8 +87,9 @@ def _on_device(problem: Problem) -> contextlib.AbstractContextManager[object]:
             f'backend="triton" needs CUDA or ROCm tensors, got a query on {query.device}. To run '
             "CPU tensors in Triton's interpreter, set TRITON_INTERPRET=1 before starting Python."
         )
-    check_sequences(problem)
-    check_indices(problem)
+    if isinstance(work, Problem):
+        check_sequences(work)
+        check_indices(work)
     return _interpreting()
 
 

@@ -1,19 +1,16 @@
 """A step of generation: append to a KV cache, then attend to it."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
-from fasterattn._functional import routes
-from fasterattn._functional.normalise import Cache
-from fasterattn._operators import cache_ranges
+from fasterattn._functional.normalise import Cache, describe
 from fasterattn._operators.forward_only import refusing_gradients
-from fasterattn.flash_attn import _arguments, _pages, _rotary
+from fasterattn.flash_attn import _arguments, _pages, _rotary, _step
 from fasterattn.flash_attn._arguments import BATCHED, PAGED
 
 
@@ -75,52 +72,35 @@ def flash_attn_with_kvcache(
     _arguments.check_layout("q", q, BATCHED)
     layout = BATCHED if block_table is None else PAGED
     _pages.check_cache(q, k_cache, v_cache, layout, ("k_cache", "v_cache"))
-    request = _request(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    step = _placed(q, k_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     if k is not None or v is not None:
         _check_new(q, k_cache, v_cache, k, v, cache_seqlens)
-        assert k is not None
-        request = request._replace(appended=k.shape[1])
-        if alibi_slopes is not None:  # now, so that a refused call writes nothing
-            checks.slopes(alibi_slopes, q.shape[:1], q.transpose(1, 2))
-    query_positions = q.shape[1] if options["causal"] or options["window"] else 1
+        step = step._replace(key_cache=k_cache, value_cache=v_cache, key=k, value=v)
     if rotary_cos is not None or rotary_sin is not None:
         _rotary.check_tables(rotary_cos, rotary_sin, q)
-        if k is None or rotary_cos is None:
+        if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only when k and v are appended")
-        rotated = torch.sym_max(query_positions, request.appended)
-        request = request._replace(rotated=rotated, rotary_rows=rotary_cos.shape[0])
-    cache = Cache(cache_ranges.narrowed(request.table), cache_ranges.of(request))
-
-    def step() -> Sequence[Tensor]:
-        query, key = q, k
-        if key is not None and v is not None:
-            # Counted from the checked ranges, so that a compiler cannot write before the check.
-            start = cache.key_ranges[:, 1:] - request.appended
-            places = start + torch.arange(request.appended, device=q.device)
-            if rotary_cos is not None and rotary_sin is not None:
-                rotate = partial(_rotary.rotated, rotary_cos, rotary_sin, interleaved)
-                if query_positions == q.shape[1] == key.shape[1]:  # as usual; in half the time
-                    heads = [q.shape[2], key.shape[2]]
-                    query, key = rotate(torch.cat([q, key], 2), places).split_with_sizes(heads, 2)
-                else:
-                    positions = start + torch.arange(query_positions, device=q.device)
-                    query, key = rotate(q, positions), rotate(key, places)
-            _pages.append(k_cache, v_cache, key, v, cache.page_table, places)
-        wanted = routes.OUTPUT_AND_LSE if with_lse else routes.OUTPUT
-        query, keys, values = (x.transpose(1, 2) for x in (query, k_cache, v_cache))
-        return routes.run(wanted, query, keys, values, None, options | {"cache": cache})
-
-    results = refusing_gradients(step, (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin))
+        step = step._replace(
+            query=q,
+            cos=rotary_cos,
+            sin=rotary_sin,
+            interleaved=interleaved,
+            queries_advance=options["causal"] or options["window"] is not None,
+        )
+    query, keys, values = (x.transpose(1, 2) for x in (q, k_cache, v_cache))
+    problem = describe(query, keys, values, **options, cache=Cache())
+    names = "cache_batch_idx" if block_table is None else "block_table", "cache_seqlens"
+    results = refusing_gradients(
+        partial(_step.attend, problem, step, names, with_lse),
+        (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin),
+    )
     output = results[0].transpose(1, 2)
     return (output, _arguments.softmax_lse(results[1])) if with_lse else output
 
 
-def _request(
-    q: Tensor, k_cache: Tensor, lengths: Any, rows: Any, leftpad: Any, table: Any
-) -> cache_ranges.Request:
-    """A cache with no `block_table` has one page for each sequence."""
+def _placed(q: Tensor, k_cache: Tensor, lengths: Any, rows: Any, leftpad: Any, table: Any) -> Step:
+    """A step that only reads. A cache with no `block_table` has one page for each sequence."""
     batch, (pages, page_size) = q.shape[0], k_cache.shape[:2]
-    table_name = "cache_batch_idx" if table is None else "block_table"
     if table is not None:
         if rows is not None:
             raise ValueError("cache_batch_idx cannot be combined with a block_table: index that")
@@ -129,18 +109,15 @@ def _request(
         table = _per_sequence("cache_batch_idx", rows, q).unsqueeze(1)
     elif pages < batch:
         raise ValueError(f"k_cache has a batch of {pages}, expected at least that of q, {batch}")
-    else:
-        table = torch.arange(batch, dtype=torch.int32, device=q.device).unsqueeze(1)
+    length = 0
     if isinstance(lengths, Tensor):
         lengths = _per_sequence("cache_seqlens", lengths, q)
+    elif lengths is None:
+        length = page_size if table is None else table.shape[1] * page_size
     else:
-        room = table.shape[1] * page_size
-        length = room if lengths is None else checks.count("cache_seqlens", lengths, 0)
-        lengths = torch.full((batch,), length, device=q.device)
+        lengths, length = None, checks.count("cache_seqlens", lengths, 0)
     leftpad = None if leftpad is None else _per_sequence("cache_leftpad", leftpad, q)
-    return cache_ranges.Request(
-        table, lengths, leftpad, pages, page_size, table_name, "cache_seqlens"
-    )
+    return Step(pages, page_size, table, lengths, leftpad, length)
 
 
 def _per_sequence(name: str, tensor: Any, q: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.cache_step import Step
 from fasterattn._core.torch_internals import is_exporting_to_onnx
 from fasterattn._functional import sharding
 from fasterattn._operators import cache_ranges
@@ -47,14 +48,14 @@ def check_block_table(table: Any, sequences: int, cache_name: str, cache: Tensor
         )
 
 
-def append(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, table: Tensor, places: Tensor
-) -> None:
-    """Writes the tokens `[B, n, Hkv, ...]` at `places`, int64 `[B, n]`, along each row's pages.
+def append(step: Step, table: Tensor, places: Tensor) -> None:
+    """Writes the step's keys and values at `places`, int64 `[B, n]`, along each row's pages.
 
     Where `cache_ranges.of` cannot raise, a token with a bad place or page is left out.
     """
-    pages, page_size = k_cache.shape[:2]
+    k_cache, v_cache, k, v = step.key_cache, step.value_cache, step.key, step.value
+    assert k_cache is not None and v_cache is not None and k is not None and v is not None
+    pages, page_size = step.pages, step.page_size
     if cache_ranges.are_checked(table):
         slots = table.gather(1, places // page_size), places % page_size
         k_cache.index_put_(slots, k)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.cache_step import Step
 from fasterattn._core.problem import score_dtype
 
 
@@ -26,18 +27,19 @@ def check_tables(rotary_cos: Any, rotary_sin: Any, q: Tensor) -> None:
         )
 
 
-def rotated(cos: Tensor, sin: Tensor, interleaved: bool, x: Tensor, positions: Tensor) -> Tensor:
+def rotated(step: Step, x: Tensor, positions: Tensor) -> Tensor:
     """`x [B, n, H, E]`, turned for `positions [B, n or 1]`, and rounded once.
 
-    A pair is two neighbouring features if `interleaved`, or else one from each half of those that
-    the tables cover. Further features stay.
+    Features past those that the step's tables cover stay.
     """
+    cos, sin = step.cos, step.sin
+    assert cos is not None and sin is not None
     rows = positions.clamp(0, cos.shape[0] - 1).unsqueeze(2)
     dtype, pairs = score_dtype(x.dtype), cos.shape[1]
     cos, sin = cos[rows].to(dtype), sin[rows].to(dtype)
     is_partial = 2 * pairs < x.shape[3]
     covered = x[..., : 2 * pairs] if is_partial else x
-    axis, shape = (4, (pairs, 2)) if interleaved else (3, (2, pairs))
+    axis, shape = (4, (pairs, 2)) if step.interleaved else (3, (2, pairs))
     first, second = covered.unflatten(3, shape).unbind(axis)
     turned = torch.stack([first * cos - second * sin, second * cos + first * sin], axis)
     turned = turned.flatten(3).to(x.dtype)

@@ -1,17 +1,17 @@
 """The functions for sequences that are packed end to end."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
-from fasterattn._functional import routes
 from fasterattn._functional.attention import varlen_attention
-from fasterattn._functional.normalise import Cache, Packing
-from fasterattn._operators import cache_ranges
+from fasterattn._functional.normalise import Cache, Packing, describe
 from fasterattn._operators.forward_only import refusing_gradients
-from fasterattn.flash_attn import _arguments, _pages
+from fasterattn.flash_attn import _arguments, _pages, _step
 from fasterattn.flash_attn._arguments import PACKED, PAGED, score_options, training_options
 
 
@@ -136,23 +136,16 @@ def _attend_to_pages(
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packing
     checks.check_offset_pair(cu_seqlens_q, cu_seqlens_k, q.device)
     _pages.check_block_table(block_table, cu_seqlens_q.shape[0] - 1, "k", k)
-    pages, page_size = k.shape[:2]
-    request = cache_ranges.Request(
-        block_table, cu_seqlens_k.diff(), None, pages, page_size, "block_table", "cu_seqlens_k"
+    step = Step(k.shape[0], k.shape[1], block_table, cu_seqlens_k.diff())
+    cache = Cache(
+        query_starts=cu_seqlens_q.long().contiguous(),
+        max_queries=None if max_seqlen_q is None else checks.count("max_seqlen_q", max_seqlen_q, 0),
+        max_keys=None if max_seqlen_k is None else checks.count("max_seqlen_k", max_seqlen_k, 0),
     )
-    options["cache"] = Cache(
-        cache_ranges.narrowed(block_table),
-        cache_ranges.of(request),
-        cu_seqlens_q.long().contiguous(),
-        None if max_seqlen_q is None else checks.count("max_seqlen_q", max_seqlen_q, 0),
-        None if max_seqlen_k is None else checks.count("max_seqlen_k", max_seqlen_k, 0),
-    )
-    wanted = routes.OUTPUT_AND_LSE if options.pop("return_lse") else routes.OUTPUT
-
-    def attend() -> list[Tensor]:
-        query, key, value = q.transpose(0, 1)[None], k.transpose(1, 2), v.transpose(1, 2)
-        return [x[0] for x in routes.run(wanted, query, key, value, None, options)]
-
-    output, *lse = refusing_gradients(attend, (q, k, v))
+    with_lse = options.pop("return_lse")
+    query, key, value = q.transpose(0, 1)[None], k.transpose(1, 2), v.transpose(1, 2)
+    problem = describe(query, key, value, **options, cache=cache)
+    attend = partial(_step.attend, problem, step, ("block_table", "cu_seqlens_k"), with_lse)
+    output, *lse = (x[0] for x in refusing_gradients(attend, (q, k, v)))
     output = output.transpose(0, 1)
     return _arguments.with_attn_probs(output, lse[0]) if lse else output

@@ -1,8 +1,10 @@
-"""Tests of the Triton backend alone. With a GPU they run on it; without, in the interpreter."""
+"""Tests of the Triton backend alone. With a GPU they run on it; without, they are emulated."""
 
 from pathlib import Path
 
 import pytest
+
+from fasterattn import backends
 
 HERE = Path(__file__).parent
 
@@ -39,3 +41,12 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Plan, "launch", spy)
     return made
+
+
+@pytest.fixture
+def triton_by_default(target, monkeypatch):
+    """Calls that name no backend take CPU tensors for a GPU's, if the target has no other."""
+    if target.emulated:
+        choose = backends.choose
+        monkeypatch.setattr(backends, "choose", lambda name, *rest: choose(name or "triton", *rest))
+        monkeypatch.setattr(backends.cpu, "forward_if_simple", lambda *_: None)

@@ -7,7 +7,6 @@ from support.inputs import dtype_name, offsets, operands, some_indices
 
 import fasterattn
 from fasterattn import SparseMask, backends
-from fasterattn._operators import cache_ranges
 from fasterattn.flash_attn import flash_attn_with_kvcache
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,7 +25,7 @@ OPTIONS = {
 
 
 def problem(target, name, **sizes):
-    length, heads = (40, 1) if target.interpreted else (2100, 8)
+    length, heads = (40, 1) if target.emulated else (2100, 8)
     inputs = operands(length, heads=heads, key_heads=max(heads // 4, 1), **sizes)
     options = {key: target.place(option) for key, option in OPTIONS[name](length).items()}
     return target.place(inputs), options
@@ -56,7 +55,7 @@ def test_every_bit_repeats(target, name):
     target.require(large=name != "bias")
     inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
     runs = []
-    for _ in range(2 if target.interpreted else 50):
+    for _ in range(2 if target.emulated else 50):
         torch.manual_seed(1)
         # The keys' and values' gradients of listed keys are added atomically.
         runs.append(step(inputs, options)[: 2 if name == "indices" else None])
@@ -121,8 +120,8 @@ def test_a_cuda_graph_replays_on_new_values(target, name):
 
 @pytest.mark.parametrize("top_k", [None, 8])
 def test_one_graph_decodes_at_any_lengths_and_pages(target, launches, monkeypatch, top_k):
-    """In the interpreter, the one plan that every step runs stands in for the graph."""
-    entries = 3 if target.interpreted else 300
+    """With no GPU, the one plan that every step runs stands in for the graph."""
+    entries = 3 if target.emulated else 300
     q, k, v = torch.randn(3, 2, 1, 1, 32, device=target.device)
     caches = torch.randn(2, 2 * entries, 16, 1, 32, device=target.device)
     table = torch.arange(2 * entries, dtype=torch.int32, device=target.device).view(2, -1)
@@ -135,12 +134,11 @@ def test_one_graph_decodes_at_any_lengths_and_pages(target, launches, monkeypatc
 
     def on_triton():
         with monkeypatch.context() as patch:
-            if target.interpreted:
+            if target.emulated:
                 patch.setattr(backends, "choose", lambda *_: "triton")
-                patch.setattr(cache_ranges, "are_checked", lambda _: False)
             return decode(*given)
 
-    replay = on_triton if target.interpreted else captured(on_triton)
+    replay = on_triton if target.emulated else captured(on_triton)
     for step_lengths in ([0, 15], [16 * entries - 1, 16]):
         lengths.copy_(torch.tensor(step_lengths))
         table.copy_(torch.randperm(2 * entries).view(2, -1))

@@ -1,0 +1,39 @@
+"""A `Step` on the Triton backend: straight to its kernel, or through an operator if traced."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from fasterattn import backends
+from fasterattn._core.cache_step import Step
+from fasterattn._core.eager import is_plain
+from fasterattn._operators.library import register
+
+
+def run(step: Step, sequences: int, like: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """Appends. Returns the rotated query if there is one, the page table and the key ranges."""
+    ranges = torch.empty(sequences, 3, dtype=torch.int32, device=like.device)
+    query = None if step.query is None else step.query.new_empty(step.query.shape)
+    (_prepare if is_plain(step) else _operator)(ranges, query, *step)
+    return query, ranges[:, 2:] if step.table is None else step.table, ranges[:, :2]
+
+
+def _prepare(ranges: Tensor, rotated_query: Tensor | None, *fields: Any) -> None:
+    step = Step(*fields)
+    cast(Any, backends.kernels("triton")).prepare_step(step, ranges, rotated_query)
+    if step.key_cache is not None and step.value_cache is not None:
+        # As any change in place does, so that a backward pass that saved a cache notices.
+        torch.autograd.graph.increment_version((step.key_cache, step.value_cache))
+
+
+_operator = register(
+    "cache_step",
+    "Tensor(a!) ranges, Tensor(b!)? rotated_query, SymInt pages, SymInt page_size, Tensor? table, "
+    "Tensor? lengths, Tensor? leftpad, SymInt length, Tensor(c!)? key_cache, "
+    "Tensor(d!)? value_cache, Tensor? key, Tensor? value, Tensor? query, Tensor? cos, Tensor? sin, "
+    "bool interleaved, bool queries_advance",
+    _prepare,
+    lambda *_: None,
+    results=0,
+)

@@ -1,0 +1,60 @@
+"""Takes a `Step`, and then attends to its cache."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fasterattn import backends
+from fasterattn._core.cache_step import Step
+from fasterattn._core.problem import Problem
+from fasterattn._functional import routes
+from fasterattn._operators import cache_ranges, cache_step
+from fasterattn.flash_attn import _pages, _rotary
+
+
+def attend(
+    problem: Problem, step: Step, names: tuple[str, str], with_lse: bool
+) -> Sequence[Tensor]:
+    """The output, and the lse if it is wanted. `problem` lacks only its table and its ranges.
+
+    `names` are the caller's for the step's table and lengths.
+    """
+    wanted = routes.OUTPUT_AND_LSE if with_lse else routes.OUTPUT
+    backend = backends.choose(None, problem, wanted.beyond_output)
+    sequences = (problem.query if step.table is None else step.table).shape[0]
+    prepare = cache_step.run if backend == "triton" else partial(_in_pytorch, names)
+    rotated, table, ranges = prepare(step, sequences, problem.query)
+    query = problem.query if rotated is None else rotated.transpose(1, 2)
+    problem = problem._replace(query=query, page_table=table, key_ranges=ranges)
+    return routes.follow(wanted, backend, problem)
+
+
+def _in_pytorch(
+    names: tuple[str, str], step: Step, sequences: int, like: Tensor
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """As `cache_step.run`. On the CPU, a bad length or page raises before anything is written."""
+    table, lengths, device = step.table, step.lengths, like.device
+    if table is None:
+        table = torch.arange(sequences, dtype=torch.int32, device=device).unsqueeze(1)
+    if lengths is None:
+        lengths = torch.full((sequences,), step.length, device=device)
+    ranges = cache_ranges.of(step, table, lengths, names)
+    table, query, key = cache_ranges.narrowed(table), step.query, step.key
+    if key is None:
+        return None, table, ranges
+
+    # Counted from the checked ranges, so that a compiler cannot write before the check.
+    start = ranges[:, 1:] - step.appended
+    places = start + torch.arange(step.appended, device=device)
+    if query is not None:
+        count = query.shape[1] if step.queries_advance else 1
+        if count == query.shape[1] == key.shape[1]:  # as usual; in half the time
+            both = _rotary.rotated(step, torch.cat([query, key], 2), places)
+            query, key = both.split_with_sizes([query.shape[2], key.shape[2]], 2)
+        else:
+            query = _rotary.rotated(step, query, start + torch.arange(count, device=device))
+            key = _rotary.rotated(step, key, places)
+    _pages.append(step._replace(key=key), table, places)
+    return query, table, ranges

@@ -1,0 +1,178 @@
+"""One launch for all that comes before attention on a KV cache: ranges, rotation and the append.
+
+Every program checks its own sequence's length and its own token's page, so none waits for another.
+A sequence with a bad length appends nothing, and gets a range that `cache.py` refuses.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fasterattn._core import cache_step
+from fasterattn._core.cache_step import Step
+from fasterattn.kernels.arguments import View, ceil_div, constant, decode, encode, power_of_two
+from fasterattn.kernels.memory import line_pointers, store, table_entries
+from fasterattn.kernels.program import Buffer, Program, run
+
+_BAD_RANGE = tl.constexpr(cache_step.BAD_RANGE)
+_HEADS_AT_ONCE = tl.constexpr(8)  # at head size 128, one 16-byte access for each thread
+
+
+class Places(NamedTuple):
+    """The fields of a `Step` that say where keys lie. Every number is encoded."""
+
+    table: Any
+    lengths: Any
+    leftpad: Any
+    row_stride: int  # of the table, as is the next
+    entry_stride: int
+    lengths_stride: int
+    leftpad_stride: int
+    length: int
+    longest: int
+    pages: int
+    page_size: int
+
+
+class Move(NamedTuple):
+    """Tokens to read, and where they go. Both views are [batch or page, token, head, feature]."""
+
+    source: View
+    target: View
+    tokens: int  # of each sequence; encoded, as is the next
+    heads: int
+    end: None = None
+
+
+class Rotary(NamedTuple):
+    cos: View  # [1, 1, positions, pairs]
+    sin: View
+    interleaved: Any  # both constexprs
+    queries_advance: Any
+    end: None = None
+
+
+def prepare(step: Step, ranges: Tensor, rotated_query: Tensor | None) -> None:
+    """Fills int32 `ranges [B, 3]`: each sequence's first key, their end, and its own number."""
+    if ranges.shape[0]:
+        run(_plan, step, ranges, rotated_query)
+
+
+def _plan(program: Program, step: Any, ranges: Buffer, rotated_query: Any) -> None:
+    pairs = (step.key, step.key_cache), (step.value, step.value_cache), (step.query, rotated_query)
+    present = [(source, target) for source, target in pairs if source is not None]
+    moves = tuple(
+        Move(_view(x), _view(y), encode(x.shape[1]), encode(x.shape[2])) for x, y in present
+    )
+    tokens, heads = (max([1, *(x.shape[axis] for x, _ in present)]) for axis in (1, 2))
+    rotary = None
+    if step.cos is not None:
+        flags = constant(step.interleaved), constant(step.queries_advance)
+        rotary = Rotary(_view(step.cos), _view(step.sin), *flags)
+    grid = ranges.shape[0] * tokens, ceil_div(heads, _HEADS_AT_ONCE.value)
+    program.launch(_prepare_step, grid, _places(step), ranges, moves, rotary, tokens)
+
+
+def _places(step: Any) -> Places:
+    strides = (0, 0) if step.table is None else step.table.strides
+    strides += tuple(0 if x is None else x.strides[0] for x in (step.lengths, step.leftpad))
+    length = min(step.length, step.longest + 1)  # as bad as any greater one
+    numbers = *strides, length, step.longest, step.pages, max(step.page_size, 1)
+    return Places(step.table, step.lengths, step.leftpad, *map(encode, numbers))
+
+
+def _view(buffer: Buffer) -> View:
+    batch, token, line, column = (0, 0, *buffer.strides)[-4:]
+    width, lanes = constant(buffer.shape[-1]), constant(power_of_two(buffer.shape[-1]))
+    return View(buffer, batch, token, line, column, width, constant(1), lanes)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _prepare_step(
+    places: Places, ranges: tl.tensor, moves: tl.tuple, rotary: Rotary, tokens: tl.tensor
+) -> None:
+    """One program for some heads of a token.
+
+    `moves` is empty, or has the key's and the value's; and with `rotary`, also the query's.
+    """
+    sequence, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
+    first = _own(places.leftpad, places.leftpad_stride, sequence, 0)
+    length = _own(places.lengths, places.lengths_stride, sequence, decode(places.length))
+    good = (first >= 0) & (first <= length) & (length <= decode(places.longest))
+    length = tl.where(good, length, 0).to(tl.int32)
+    stop = length
+
+    if len(moves) >= 2:
+        stop += decode(moves[0].tokens)
+        place, page_size = length + token, decode(places.page_size)
+        is_new, page = good & (place < stop), sequence
+        if places.table is not None:
+            page = tl.load(table_entries(places, sequence, place // page_size), is_new, other=0)
+        is_new &= (page >= 0) & (page < decode(places.pages))
+        slot = page, place % page_size
+        _move(moves[0], (sequence, token), slot, is_new, rotary, place, len(moves) == 3)
+        _move(moves[1], (sequence, token), slot, is_new, rotary, place, False)
+    if len(moves) == 3:
+        is_query = good & (token < decode(moves[2].tokens))
+        position = length + token if rotary.queries_advance else length
+        _move(moves[2], (sequence, token), (sequence, token), is_query, rotary, position, True)
+
+    if (token == 0) & (tl.program_id(1) == 0):
+        line = ranges + 3 * sequence.to(tl.int64)
+        tl.store(line, tl.where(good, first, _BAD_RANGE))
+        tl.store(line + 1, tl.where(good, stop, _BAD_RANGE))
+        tl.store(line + 2, sequence)
+
+
+@triton.jit
+def _own(numbers: Any, stride: tl.tensor, sequence: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    if numbers is None:
+        return otherwise
+    else:
+        return tl.load(numbers + sequence.to(tl.int64) * decode(stride))
+
+
+@triton.jit
+def _move(
+    move: Move,
+    source: tl.tuple,
+    target: tl.tuple,
+    is_wanted: tl.tensor,
+    rotary: Rotary,
+    position: tl.tensor,
+    rotates: tl.constexpr,
+) -> None:
+    """This program's heads of one token. `source` and `target` index the first two axes."""
+    heads = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
+    features = tl.arange(0, move.source.lanes)[None, :]
+    inside = is_wanted & (heads < decode(move.heads)) & (features < move.source.width)
+    lines = line_pointers(move.source, source[0], source[1], heads)
+    values = _features(move.source, lines, features, inside)
+    if rotates:
+        pairs: tl.constexpr = rotary.cos.width
+        if rotary.interleaved:
+            pair, is_second, distance = features // 2, features % 2 == 1, 1
+        else:
+            is_second, distance = features >= pairs, pairs
+            pair = tl.where(is_second, features - pairs, features)
+        turns = features < 2 * pairs
+        partners = features + tl.where(is_second, -distance, distance)
+        others = _features(move.source, lines, partners, inside & turns).to(tl.float32)
+        cos = _table_row(rotary.cos, position, pair, is_wanted & turns)
+        sin = _table_row(rotary.sin, position, pair, is_wanted & turns)
+        turned = values.to(tl.float32) * cos + others * tl.where(is_second, sin, -sin)
+        values = tl.where(turns, turned.to(values.dtype), values)
+    lines = line_pointers(move.target, target[0], target[1], heads)
+    store(lines + features.to(tl.int64) * move.target.column_stride, values, inside, False)
+
+
+@triton.jit
+def _table_row(table: View, position: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return _features(table, line_pointers(table, 0, 0, position), pairs, inside).to(tl.float32)
+
+
+@triton.jit
+def _features(view: View, lines: tl.tensor, features: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(lines + features.to(tl.int64) * view.column_stride, inside, other=0.0)
