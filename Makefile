@@ -11,6 +11,7 @@ CXX_FILES = $(shell find csrc fasterattn/_bench tests -name '*.h' -o -name '*.cp
 REMOTE := $(PYTEST) -q -p no:cacheprovider -p native.remote tests/numerics
 BENCH := PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m pytest -q benchmarks/test_cpu.py
 BEST_MKL := LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so
+SIMULATOR := tests/simulator/_machine.so
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 # Under --jobs, ninja would look for a job server that Python does not pass on to it.
@@ -53,6 +54,12 @@ lint: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+# It runs where it is built, and its matrix unit is slow without this machine's widest vectors.
+$(SIMULATOR): $(wildcard tests/simulator/csrc/*) .venv/installed
+	$(CXX) -std=c++20 -O3 -march=native -ffp-contract=off -fno-trapping-math -Wall -Werror \
+	  -shared -fPIC -fvisibility=hidden $$($(BIN)/python -m pybind11 --includes) \
+	  tests/simulator/csrc/binding.cpp -o $@
 
 # Each optional peer is left out where it has no build.
 build/peers: .venv/installed

@@ -50,14 +50,14 @@ def lengths(most):
 @st.composite
 def structures(draw, target):
     """Everything about a problem but its random values."""
-    most = 70 if target.interpreted else 200
+    most = 70 if target.emulated else 200
     sizes = st.one_of(st.integers(1, 40), st.sampled_from([16, 64, 72, 128]))
     plan = {
-        "batch": draw(st.integers(1, 2 if target.interpreted else 3)),
-        "key_heads": draw(st.integers(1, 1 if target.interpreted else 2)),
-        "group": draw(st.integers(1, 2 if target.interpreted else 3)),
+        "batch": draw(st.integers(1, 2 if target.emulated else 3)),
+        "key_heads": draw(st.integers(1, 1 if target.emulated else 2)),
+        "group": draw(st.integers(1, 2 if target.emulated else 3)),
         "queries": draw(lengths(most)),
-        "keys": draw(st.one_of(lengths(most), lengths(2 * most if target.interpreted else 700))),
+        "keys": draw(st.one_of(lengths(most), lengths(2 * most if target.emulated else 700))),
         "size": draw(sizes),
         "value_size": draw(sizes),
         "dtype": draw(st.sampled_from(DTYPES if target.backend == "cpu" else DTYPES[:3])),
@@ -208,10 +208,10 @@ def test_another_draw_excuses_only_a_small_result(elements, keys, excused):
 def test_any_combination(target):
     @seed(int(os.environ.get("FUZZ_SEED", "0")))
     @settings(
-        max_examples=CASES // INTERPRETER_SHARE if target.interpreted else CASES,
+        max_examples=CASES // INTERPRETER_SHARE if target.emulated else CASES,
         deadline=None,
         database=None,
-        phases=[Phase.generate] if target.interpreted else list(Phase),
+        phases=[Phase.generate] if target.emulated else list(Phase),
         suppress_health_check=list(HealthCheck),
     )
     @given(structures(target))

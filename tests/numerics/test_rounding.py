@@ -19,7 +19,7 @@ def test_a_weight_that_only_rounds_to_one_still_has_a_gradient(target):
 
 def test_a_long_tail_after_a_dominant_key(target):
     # Enough queries that the keys are not split into pieces, each of which would start afresh.
-    queries, keys = (20, 4096) if target.interpreted else (65, 16384)
+    queries, keys = (20, 4096) if target.emulated else (65, 16384)
     query, key, value = operands(queries, keys, heads=1)
     target.check(0.3 * query, key, value, bias=peak_at_first_key(keys, 21.0), gradients=False)
 

@@ -39,7 +39,7 @@ SCORES = {
 
 @pytest.mark.parametrize("kind", SCORES)
 def test_the_kept_set_for_any_distribution(target, kind):
-    keys = 200 if target.interpreted else 3000
+    keys = 200 if target.emulated else 3000
     bias = target.place(torch.stack([SCORES[kind](keys) for _ in range(6)]))
     query, key = bias.new_zeros(6, 1), bias.new_zeros(keys, 1)
     for top_k in (1, 30, keys // 3, keys - 1):
