@@ -12,13 +12,15 @@ REMOTE := $(PYTEST) -q -p no:cacheprovider -p native.remote tests/numerics
 BENCH := PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m pytest -q benchmarks/test_cpu.py
 BEST_MKL := LD_PRELOAD=$(CURDIR)/build/mkl_vendor.so
 SIMULATOR := tests/simulator/_machine.so
+SIMULATE := $(PYTEST) -q --numprocesses 2 --dist worksteal -p simulator.plugin \
+  --chips sm_80,sm_89,sm_90
 FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 # Under --jobs, ninja would look for a job server that Python does not pass on to it.
 unexport MAKEFLAGS
 
 .PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
-.PHONY: fuzz sanitize emulate clang wheel packages clean
+.PHONY: simulate simulate-wide fuzz sanitize emulate clang wheel packages clean
 
 # Most of these packages' modules are never imported, so Python compiles each on first use.
 .venv/installed: requirements-dev.txt pyproject.toml
@@ -42,6 +44,13 @@ test-quick: build
 # The Triton kernels, for every listed architecture. It needs no GPU.
 compile: build
 	$(PYTEST) -q --numprocesses 2 --dist worksteal -m compiler tests/gpu $(ARGS)
+
+# The compiled Triton kernels, on simulated chips. Nearly all the time goes on compiling them.
+simulate: build $(SIMULATOR)
+	$(SIMULATE) --least-kernels 40 @tests/simulated.txt $(ARGS)
+
+simulate-wide: build $(SIMULATOR)
+	$(SIMULATE) --deal tests/simulator tests/numerics tests/gpu $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -127,4 +136,4 @@ packages: .venv/installed
 	tests/installation/check_git_url.sh $(BIN)/python build/packages/*.whl
 
 clean:
-	rm -rf build dist fasterattn/*.so
+	rm -rf build dist fasterattn/*.so $(SIMULATOR)

@@ -24,7 +24,8 @@ jobs:
           - make lint
           - make test
           - make compile
-          - make build && .ci/triton-3.6
+          - make simulate
+          - make build && .ci/other-tritons
           - make sanitize
           - make clang
           - make emulate

@@ -17,6 +17,8 @@ from mock_driver import MockDriver
 from torch import Tensor
 
 import fasterattn
+from fasterattn import backends
+from fasterattn.flash_attn import flash_attn_with_kvcache
 from fasterattn.kernels.program import forget_programs
 
 _ROUNDS, _CALLS = 200, 48
@@ -52,6 +54,14 @@ def growing(function: Callable[..., Tensor], inputs: list[Tensor]) -> Call:
     return lambda: function(query, *next(calls))
 
 
+def cache_step(inputs: list[Tensor]) -> Call:
+    """Rotates, appends and decodes, as a layer of a model does."""
+    query, key_cache, value_cache = (x.transpose(1, 2).contiguous() for x in inputs)
+    new, table = key_cache[:, :1].clone(), query.new_empty(key_cache.shape[1], query.shape[3] // 2)
+    operands = query, key_cache, value_cache, new, new, table, table, torch.zeros(1).int()
+    return partial(flash_attn_with_kvcache, *operands, causal=True)
+
+
 def cases() -> list[Case]:
     square, cached = operands(256, 256, 2, 2, 64), operands(1, 4096, 32, 8, 128)
     flat_forward, flat_step = partial(flat.forward, *square), step(flat.Attention.apply, square)
@@ -68,6 +78,9 @@ def cases() -> list[Case]:
         Case("forward, bool mask", partial(attention, *square, mask=mask), flat_forward),
         Case("forward+backward, SparseMask", step(attention, square, mask=sparse), flat_step),
         Case("decoding, growing cache", growing(attention, cached), growing(flat.forward, cached)),
+        Case(
+            "a step on a KV cache, with rotary", cache_step(cached), partial(flat.forward, *cached)
+        ),
         Case("forward, a shape's first call", first_call, flat_forward),
     ]
 
@@ -83,7 +96,9 @@ def best_seconds(*calls: Call) -> list[float]:
 
 
 def main() -> None:
-    driver = MockDriver()
+    driver, choose = MockDriver(), backends.choose
+    # As for a GPU's tensors: the step names no backend.
+    backends.choose = lambda backend, problem, also=None: choose("triton", problem, also)
     print("| Call | Launches | fasterattn | Flat kernel | Ratio | Target |")
     print("|---|---|---|---|---|---|")
     for case in cases():

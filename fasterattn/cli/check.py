@@ -2,12 +2,9 @@
 
 import argparse
 import contextlib
-import itertools
-import math
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich import box
@@ -17,9 +14,8 @@ from rich.table import Table
 from fasterattn import backends
 from fasterattn._bench.environment import environment
 from fasterattn._core.extension import extension, using_instruction_set
-from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.strict_json import to_json
-from fasterattn.cli import _function_check
+from fasterattn.cli import _check_cases, _function_check
 from fasterattn.cli._progress import with_progress
 from fasterattn.cli.errors import CommandError
 from fasterattn.testing import _verify
@@ -27,16 +23,25 @@ from fasterattn.testing import _verify
 FORMAT_VERSION = 1
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _GPU = "triton"
-# Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
-# with no lse a call may take the C++ fast route.
-_CALLS: dict[str, dict[str, Any]] = {
-    "inference": {"gradients": False, "return_lse": False},
-    "training": {"gradients": True, "return_lse": False},
-    "training with lse": {"gradients": True, "return_lse": True},
-}
+_GPU_DEVICE = "cuda"
+
+
+class Job(NamedTuple):
+    """One step of the progress."""
+
+    kernels: str
+    dtype: str
+    problem: str | None = None  # None is all of them, as it is for the next
+    call: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--full", action="store_true", help="on a GPU, run every case and not a short set"
+    )
     parser.add_argument(
         "--function",
         metavar="MODULE:NAME",
@@ -56,17 +61,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("--device and --dtype need --function: our kernels are checked on all")
     forced = os.environ.get("FASTERATTN_ISA")
     names = [extension.instruction_set()] if forced else extension.instruction_sets()
-    jobs = [(name, dtype) for name in names for dtype in _DTYPES]
-    if _GPU in str(environment()["backends"]):
-        if obstacle := backends.gpu_obstacle(torch.cuda.current_device()):
-            print(
-                f"The GPU is not checked: the default uses no kernel of ours on {obstacle}.",
-                file=sys.stderr,
-            )
-        else:
-            jobs += [(_GPU, dtype) for dtype in _DTYPES if dtype != "float64"]
+    jobs = [Job(name, dtype) for name in names for dtype in _DTYPES]
+    if _has_gpu_to_check():
+        jobs += _gpu_jobs(arguments.full)
     with contextlib.redirect_stdout(sys.stderr):  # standard output holds the report alone
-        results = [_check(*job) for job in with_progress(jobs, " ".join)]
+        results = _by_kernels_and_dtype([_check(*job) for job in with_progress(jobs, str)])
     passed = not any(result["mismatches"] for result in results)
     if arguments.json:
         report = {"environment": environment(), "passed": passed, "results": results}
@@ -76,7 +75,27 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
+def _has_gpu_to_check() -> bool:
+    if _GPU not in str(environment()["backends"]):
+        return False
+    if obstacle := backends.gpu_obstacle(torch.cuda.current_device()):
+        message = f"The GPU is not checked: the default uses no kernel of ours on {obstacle}."
+        print(message, file=sys.stderr)
+    return not obstacle
+
+
+def _gpu_jobs(full: bool) -> list[Job]:
+    """Small ones, since each waits for the compiler."""
+    if not full:
+        print("The GPU gets a short set of cases; --full runs them all.", file=sys.stderr)
+        return [Job(_GPU, *case) for case in _check_cases.SHORT_SET]
+    names = _check_cases.problems(torch.float32, "cpu")
+    return [Job(_GPU, dtype, name) for dtype in _DTYPES if dtype != "float64" for name in names]
+
+
 def _run_on_function(arguments: argparse.Namespace) -> int:
+    if arguments.full:
+        raise CommandError("--full is for our own kernels: --function always runs every case")
     device = "cpu" if arguments.device is None else arguments.device
     report = _function_check.report(arguments.function, device, arguments.dtype or _DTYPES)
     if arguments.json:
@@ -87,16 +106,21 @@ def _run_on_function(arguments: argparse.Namespace) -> int:
     return 0 if report["passed"] else 1
 
 
-def _check(kernels: str, dtype: str) -> dict[str, Any]:
+def _check(
+    kernels: str, dtype: str, only_problem: str | None = None, only_call: str | None = None
+) -> dict[str, Any]:
     on_gpu = kernels == _GPU
+    problems = _check_cases.problems(getattr(torch, dtype), _GPU_DEVICE if on_gpu else "cpu")
+    cases = [
+        (name, call)
+        for name in ([only_problem] if only_problem else problems)
+        for call in ([only_call] if only_call else _check_cases.calls_of(problems[name]))
+    ]
     mismatches, count = [], 0
-    torch.manual_seed(0)
     with contextlib.nullcontext() if on_gpu else using_instruction_set(kernels):
-        problems = _problems(getattr(torch, dtype), "cuda" if on_gpu else "cpu")
-        for (name, given), call in itertools.product(problems, _CALLS):
-            for found in _verify.compare(
-                **given, **_CALLS[call], backend=_GPU if on_gpu else "cpu"
-            ):
+        for name, call in cases:
+            given = problems[name] | _check_cases.CALLS[call]
+            for found in _verify.compare(**given, backend=_GPU if on_gpu else "cpu"):
                 count += 1
                 if not found.passes:
                     mismatches.append(
@@ -106,35 +130,14 @@ def _check(kernels: str, dtype: str) -> dict[str, Any]:
     return {"kernels": kernels, "dtype": dtype, "comparisons": count, "mismatches": mismatches}
 
 
-def _problems(dtype: torch.dtype, device: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    def draw(*shape: int) -> torch.Tensor:
-        return torch.randn(shape).to(device, dtype)
-
-    square = {
-        "query": draw(1, 4, 150, 40),
-        "key": draw(1, 2, 150, 40),
-        "value": draw(1, 2, 150, 24),
-    }
-    decode = {"query": draw(1, 4, 1, 64), "key": draw(1, 2, 700, 64), "value": draw(1, 2, 700, 64)}
-    starts = torch.tensor([0, 3, 3, 150], device=device)
-    variants: dict[str, dict[str, Any]] = {
-        "plain": square,
-        "causal with dropout": square | {"causal": True, "dropout_p": 0.1},
-        "mask and sinks": square | {"mask": draw(150, 150) > 0, "sinks": draw(4)},
-        "bias and softcap": square
-        | {"bias": draw(4, 150, 150).masked_fill(draw(150) > 1, -math.inf), "softcap": 5.0},
-        "window and ALiBi": square | {"window": (70, 5), "alibi_slopes": draw(4).abs() / 8},
-        "sparse mask": square | {"mask": SparseMask.longformer(150, 9, [0]).to(device)},
-        "packed": square | {"cu_seqlens": (starts, starts), "causal": True},
-        "indices": square | {"indices": draw(2, 150, 50).argsort()[..., :9], "index_block_size": 3},
-        "mask of -1e4": square | {"bias": draw(150, 1).fill_(-1e4).expand(-1, 150).triu(1)},
-        "decode": decode,
-        "long": decode | {"query": draw(1, 4, 20, 64)},  # as the top-k screen needs
-        "equal head sizes": square | {"value": draw(1, 2, 150, 40)},  # as the fast path needs
-    }
-    for name, given in variants.items():
-        yield name, given
-        yield f"{name}, top-k", given | {"top_k": 12}
+def _by_kernels_and_dtype(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    merged: dict[tuple[str, str], dict[str, Any]] = {}
+    for result in results:
+        first = merged.setdefault((result["kernels"], result["dtype"]), result)
+        if first is not result:
+            first["comparisons"] += result["comparisons"]
+            first["mismatches"] += result["mismatches"]
+    return list(merged.values())
 
 
 def _print(results: list[dict[str, Any]], passed: bool) -> None:

@@ -1,7 +1,6 @@
 """Judges one result that claims to be `attention` of the given arguments."""
 
 import inspect
-import math
 import warnings
 from typing import Any
 
@@ -13,7 +12,7 @@ from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import describe
 from fasterattn.testing import _expected
 from fasterattn.testing._faults import form_fault, value_fault
-from fasterattn.testing._verify import MOST_CLOSE_ROWS, deviation
+from fasterattn.testing._verify import deviation, most_close_rows
 
 _KEYWORDS = tuple(
     name
@@ -50,7 +49,7 @@ def assert_matches(
             raise AssertionError(fault)
 
     expected = _expected.forward(problem)
-    _check_enough_rows(expected.leeway.is_close)
+    _check_enough_rows(problem, expected.leeway.is_close)
     for name, result in results.items():
         plain, exact, leeway = (
             x.reshape(result.shape)
@@ -98,9 +97,9 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any])
     return problem
 
 
-def _check_enough_rows(is_close: Tensor) -> None:
+def _check_enough_rows(problem: Problem, is_close: Tensor) -> None:
     close, rows = int(is_close.sum()), is_close.numel()
-    if close > math.ceil(MOST_CLOSE_ROWS * rows) or 0 < close == rows:
+    if close > most_close_rows(problem, rows) or 0 < close == rows:
         raise ValueError(
             f"top_k cannot be judged: in {close} of {rows} rows, the k-th and the next score are "
             "so close that rounding decides which key stays. Use random inputs or small integers, "

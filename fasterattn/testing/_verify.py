@@ -20,7 +20,8 @@ from fasterattn.backends import reference
 
 _DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
 _SEED = 20
-MOST_CLOSE_ROWS = 0.01
+_LEAST_ROUNDING = 4  # epsilons of a score: for its scale, its bias and a short dot product
+_MOST_CLOSE_ROWS = 0.01  # at that rounding
 _NEAR_THE_SCALE = 1 / 8
 
 
@@ -203,7 +204,7 @@ def _judged_rows(problem: Problem, scores: Tensor, dtype: torch.dtype, exact: bo
     last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
     close = last - following <= score_rounding(problem, last, dtype)
     close &= following != -math.inf
-    if close.sum() > math.ceil(MOST_CLOSE_ROWS * close.numel()):
+    if close.sum() > most_close_rows(problem, close.numel()):
         raise AssertionError(f"{int(close.sum())} of {close.numel()} rows are too close to judge")
     return ~close
 
@@ -213,4 +214,18 @@ def score_rounding(problem: Problem, score: Tensor, dtype: torch.dtype) -> Tenso
     # A dot product's rounding follows the size of its terms, even where they cancel.
     typical_key = problem.key.detach().nan_to_num(0, 0, 0).square().mean().sqrt()
     terms = abs(problem.score_scale) * problem.query.detach().norm(dim=-1) * typical_key
-    return 4 * torch.finfo(score_dtype(dtype)).eps * (score.abs() + terms)
+    return _epsilons(problem) * torch.finfo(score_dtype(dtype)).eps * (score.abs() + terms)
+
+
+def most_close_rows(problem: Problem, rows: int) -> int:
+    """How many of `rows` may be left unjudged. Random inputs give more as the rounding grows."""
+    return math.ceil(_MOST_CLOSE_ROWS * _epsilons(problem) / _LEAST_ROUNDING * rows)
+
+
+def _epsilons(problem: Problem) -> float:
+    """A dot product of E terms rounds E partial sums, and those errors add as a random walk does.
+
+    The difference of two scores then has a deviation of about sqrt(E) / 8 epsilons; and of twice
+    that from a GPU's matrix units, which cut their sums.
+    """
+    return max(_LEAST_ROUNDING, math.sqrt(problem.query.shape[-1]))

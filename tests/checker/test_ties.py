@@ -1,5 +1,6 @@
 """How `assert_matches` judges top-k rows whose k-th and next scores are equal, or nearly."""
 
+import contextlib
 import math
 
 import pytest
@@ -44,6 +45,19 @@ def test_a_near_tie_may_go_either_way(kept):
     output, lse = attention(query, key, value, top_k=2, scale=1, return_lse=True)
     output[:1], lse[:1] = attention(query[:1], key[kept], value[kept], scale=1, return_lse=True)
     assert_matches((output, lse), query, key, value, top_k=2, scale=1, return_lse=True)
+
+
+@pytest.mark.parametrize(("size", "is_near"), [(16, False), (256, True)])
+def test_a_longer_dot_product_may_round_further(size, is_near):
+    """The first row's two best scores are 12 epsilons apart, and it keeps the lesser."""
+    query, key = torch.zeros(200, size), torch.zeros(3, size)
+    query[0, 0], query[1:, 1] = 1, 1
+    key[:, :2] = torch.tensor([[1 + 12 * 2**-23, 3], [1, 2], [0, 1]])
+    value = torch.randn(3, 8)
+    output = attention(query, key, value, top_k=1, scale=1)
+    output[0] = value[1]
+    with contextlib.nullcontext() if is_near else pytest.raises(AssertionError, match="is off by"):
+        assert_matches(output, query, key, value, top_k=1, scale=1)
 
 
 def test_a_tie_that_needs_more_than_float32_is_only_near():

@@ -59,6 +59,27 @@ def test_check_fails_on_a_mismatch(faulty_kernel, monkeypatch, capsys):
     assert "MISMATCH" in capsys.readouterr().out
 
 
+def test_check_full_gives_a_gpu_every_case_of_the_cpu(monkeypatch, capsys):
+    compared = {"cpu": [], "triton": []}
+
+    def record(backend, query, gradients, return_lse, **options):
+        compared[backend].append((query.dtype, query.shape, gradients, return_lse, *options))
+        return []
+
+    monkeypatch.setenv("FASTERATTN_ISA", extension.instruction_set())
+    monkeypatch.setattr(check, "_has_gpu_to_check", lambda: True)
+    monkeypatch.setattr(check, "_GPU_DEVICE", "cpu")
+    monkeypatch.setattr(check._verify, "compare", record)
+    assert main(["check", "--full"]) == 0
+    assert compared["triton"] == [x for x in compared["cpu"] if x[0] is not torch.float64] != []
+    assert "triton float16 packed, top-k" in capsys.readouterr().err
+
+
+def test_check_full_is_refused_with_a_function(capsys):
+    assert main(["check", "--full", "--function", "math:sin"]) == 2
+    assert "--full is for our own kernels" in capsys.readouterr().err
+
+
 def mismatches_of_check(dtype):
     """The problems and calls that `check` finds wrong."""
     found = check._check(extension.instruction_set(), dtype)["mismatches"]
@@ -74,7 +95,7 @@ def test_check_catches_a_fault_in_the_fast_path(monkeypatch):
 
     monkeypatch.setattr(extension, "forward_if_simple", slightly_wrong)
     assert mismatches_of_check("float32") == {
-        f"{name}, inference" for name in ("equal head sizes", "decode", "long")
+        f"{name}, inference" for name in ("head size 128", "decode", "long")
     }
 
 

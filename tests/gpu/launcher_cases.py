@@ -1,6 +1,6 @@
 """Checks that need Triton's real launcher, and so a process with no interpreter.
 
-python tests/gpu/launcher_cases.py same_bytes
+python tests/gpu/launcher_cases.py
 """
 
 import collections
@@ -133,21 +133,5 @@ def _a_profiler_sees_each_launch():
     assert names == ["_attend", "_merge"]
 
 
-def model(driver):
-    """The calls that tests/gpu/test_real_model.py interprets."""
-    import real_model
-
-    own, tokens = real_model.load()
-    dense = ["_attend", "query_grad", "key_grad"]
-    for top_k, names in (
-        (None, dense),
-        (real_model.TOP_K, [*dense, *["_screen"] * 3, "_rank", "_attend"]),
-    ):
-        with driver.recording() as launches:
-            real_model.step(own, tokens, "triton", top_k)
-        found = collections.Counter(launch.name for launch in launches)
-        assert found == collections.Counter(names * own.config.n_layer), found
-
-
 if __name__ == "__main__":
-    globals()[sys.argv[1]](MockDriver())
+    same_bytes(MockDriver())

@@ -52,9 +52,7 @@ def test_every_table_entry_suits_its_kernel():
         (107, 99, "sm_86"), (130, 227, "sm_86"),
     ],
 )  # fmt: skip
-def test_tiles_follow_the_family_and_the_shared_memory(
-    monkeypatch, capability, shared_kib, table
-):
+def test_tiles_follow_the_family_and_the_shared_memory(monkeypatch, capability, shared_kib, table):
     driver = mock.Mock()
     driver.get_current_target.return_value = mock.Mock(backend="cuda", arch=capability)
     properties = {"max_shared_mem": 1024 * shared_kib, "multiprocessor_count": 9}

@@ -13,14 +13,4 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real libcud
 
 @pytest.mark.compiler
 def test_a_replay_sends_the_same_bytes_as_a_fresh_plan():
-    run_without_interpreter(SCRIPT, "same_bytes")
-
-
-@pytest.mark.compiler
-@pytest.mark.download
-def test_a_real_model_launches():
-    from drop_ins import hub
-    from gpu import real_model
-
-    hub.require(real_model.NAME)
-    run_without_interpreter(SCRIPT, "model")
+    run_without_interpreter(SCRIPT)

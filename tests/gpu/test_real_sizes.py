@@ -1,4 +1,4 @@
-"""What only a GPU shows: rounding in matrix units, races, graphs. The interpreter rehearses it."""
+"""Full sizes, repeatable bits and CUDA graphs, for a GPU. With none, most of it runs smaller."""
 
 import pytest
 import torch
@@ -25,7 +25,8 @@ OPTIONS = {
 
 
 def problem(target, name, **sizes):
-    length, heads = (40, 1) if target.emulated else (2100, 8)
+    target.require(large=True)
+    length, heads = (300, 2) if target.emulated else (2100, 8)
     inputs = operands(length, heads=heads, key_heads=max(heads // 4, 1), **sizes)
     options = {key: target.place(option) for key, option in OPTIONS[name](length).items()}
     return target.place(inputs), options
@@ -45,14 +46,12 @@ def step(inputs, options):
 )
 @pytest.mark.parametrize("name", OPTIONS)
 def test_results(target, name, dtype, size):
-    target.require(large=size != 128)
     inputs, options = problem(target, name, dtype=dtype, size=size)
     target.check(*inputs, **options)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_bit_repeats(target, name):
-    target.require(large=name != "bias")
     inputs, options = problem(target, name, dtype=torch.bfloat16, size=128)
     runs = []
     for _ in range(2 if target.emulated else 50):
@@ -62,22 +61,21 @@ def test_every_bit_repeats(target, name):
         torch.testing.assert_close(runs[-1], runs[0], rtol=0, atol=0)
 
 
-@needs_gpu
 @pytest.mark.parametrize("top_k", [None, 64])
 def test_decoding_a_long_cache(target, top_k):
+    target.require(large=True)
     inputs = operands(1, 40_000, heads=8, key_heads=2, size=128, dtype=torch.bfloat16)
     target.check(*inputs, top_k=top_k)
 
 
-@needs_gpu
 @pytest.mark.parametrize("top_k", [None, 64])
 def test_a_packed_batch(target, top_k):
+    target.require(large=True)
     starts = offsets(700, 0, 1, 129, 1500)
     inputs = operands(2400, heads=4, size=64, dtype=torch.bfloat16)
     target.check(*inputs, cu_seqlens=(starts, starts), causal=True, top_k=top_k)
 
 
-@needs_gpu
 @pytest.mark.parametrize(
     ("page_size", "queries", "top_k"),
     [(16, 1, None), (48, 1, 64), (4100, 1, None), (16, 600, None), (16, 300, 64), (48, 300, 200),
@@ -85,6 +83,7 @@ def test_a_packed_batch(target, top_k):
     ids=str,
 )  # fmt: skip
 def test_a_kv_cache(target, page_size, queries, top_k):
+    target.require(large=True)
     sizes = {"heads": 8, "size": 128, "page_size": page_size, "dtype": torch.bfloat16}
     *inputs, cache = cached_operands([4000, 700, 0, 33], queries, firsts=[37, 0, 0, 5], **sizes)
     target.check(*inputs, cache=cache, causal=True, top_k=top_k, gradients=False)

@@ -10,7 +10,6 @@ from fasterattn import SparseMask
 pytest.importorskip("triton")
 
 from fasterattn.kernels import aligned_bias, tuning
-from fasterattn.kernels.program import Program
 
 LENGTH = 205  # four tiles of a mask, the last one cut short
 
@@ -79,20 +78,6 @@ def test_a_head_of_two_parts(target, launches, dtype, size, value_size):
     call = launches[0][2].call
     lanes = [view.lanes.value + view.more_lanes.value for view in (call.query, call.value)]
     assert lanes == [size + -size % 16, value_size]
-
-
-def test_a_wide_head_is_halved_before_hopper(target, monkeypatch):
-    chip = tuning.architecture()._replace(name="sm_86", has_warp_products=True)
-    monkeypatch.setattr(tuning, "architecture", lambda: chip)
-    parts, launch = {}, Program.launch
-
-    def spy(program, kernel, grid, call, *arguments, **options):
-        parts[kernel.fn.__name__] = call.key.lanes.value, call.key.more_lanes.value
-        launch(program, kernel, grid, call, *arguments, **options)
-
-    monkeypatch.setattr(Program, "launch", spy)
-    target.check(*operands(70, heads=1, size=128, dtype=torch.bfloat16), softcap=9.0)
-    assert parts == {"_attend": (64, 64), "query_grad": (64, 64), "key_grad": (128, 0)}
 
 
 @pytest.mark.parametrize(("most_bytes", "width"), [(2**20, 80), (100, 70)])

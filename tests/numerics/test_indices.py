@@ -111,7 +111,7 @@ def test_weights(target, rows, other):
     ],
 )
 def test_bad_entries_raise_on_the_cpu(target, row, block_size, message):
-    if target.device != "cpu":
+    if target.backend == "triton" and not target.interpreted:
         pytest.skip("reading the entries would synchronise")
     query, key, value = operands(2, 9)
     # Causality hides the bad entries, which excuses nothing.

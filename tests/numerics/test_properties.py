@@ -18,7 +18,7 @@ from fasterattn.backends import reference
 from fasterattn.testing import _verify
 
 CASES = int(os.environ.get("FUZZ_CASES", "60"))
-INTERPRETER_SHARE = 5  # Triton's interpreter runs one case for this many on the CPU
+EMULATED_SHARE = 5  # with no GPU, Triton runs one case for this many on the CPU
 # The tolerance rule compares largest errors. Over a result of a few elements those are a matter of
 # luck, so one that fails is judged on several draws of its values taken together. A larger result
 # must pass on each draw, as another's allowance could excuse a real failure.
@@ -208,7 +208,7 @@ def test_another_draw_excuses_only_a_small_result(elements, keys, excused):
 def test_any_combination(target):
     @seed(int(os.environ.get("FUZZ_SEED", "0")))
     @settings(
-        max_examples=CASES // INTERPRETER_SHARE if target.emulated else CASES,
+        max_examples=CASES // EMULATED_SHARE if target.emulated else CASES,
         deadline=None,
         database=None,
         phases=[Phase.generate] if target.emulated else list(Phase),

@@ -122,7 +122,8 @@ def test_batch_entries_far_apart(target, top_k):
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 @pytest.mark.parametrize("top_k", [None, 2])
 def test_more_batches_or_heads_than_a_gpu_grid_axis(target, axis, top_k):
-    target.require(large=True)
+    if target.emulated:
+        pytest.skip("so many programs take minutes with no GPU")
     target.check(*operands(1, 3, size=2, **{"batch": 1, "heads": 1, axis: 65_537}), top_k=top_k)
 
 

@@ -5,6 +5,9 @@ import torch
 from support.inputs import DTYPES, dtype_name, offsets, operands
 
 import fasterattn
+from fasterattn._functional.normalise import describe
+from fasterattn.backends import reference
+from fasterattn.testing import _verify
 
 
 @pytest.mark.parametrize("top_k", [1, 2, 17, 64, 129, 130, 131, 2**70])
@@ -138,3 +141,15 @@ def test_a_packed_sequence_has_the_same_bits_beside_others(target, length, top_k
         return fasterattn.varlen_attention(*tokens, starts, starts, top_k=top_k, window=(90, 0))
 
     assert torch.equal(first(length, others)[:length], first(length))
+
+
+@pytest.mark.parametrize("size", [16, 64, 256])
+def test_the_allowance_for_near_ties_covers_the_rounding_of_scores(target, size):
+    """With one key, a row's lse is its score. Neighbouring rows stand for two contested keys."""
+    query, key, value = operands(2000, 1, heads=1, size=size)
+    inputs = target.place((query, key, value))
+    scores = fasterattn.attention(*inputs, return_lse=True, backend=target.backend)[1].cpu()
+    problem = describe(query.double(), key.double(), value.double())
+    exact = reference.scores(problem)[..., 0]
+    allowed = _verify.score_rounding(problem, exact, torch.float32)
+    assert ((scores - exact).diff().abs() <= allowed.unfold(2, 2, 1).amax(-1)).all()

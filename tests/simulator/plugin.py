@@ -8,6 +8,7 @@
 import contextlib
 import os
 import re
+import zlib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ DRIVER = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--chips", required=True, type=lambda text: text.split(","))
+    parser.addoption("--deal", action="store_true", help="run each test on one of the chips")
     parser.addoption(
         "--least-kernels", type=int,
         help="fail unless so many compiled kernels ran, and each kernel of the package among them",
@@ -39,18 +41,25 @@ def pytest_configure(config):
     config.pluginmanager.register(Tally(config.option.least_kernels))
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if "target" in item.fixturenames]
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if "target" not in item.fixturenames:
+            return False
+        chip, chips = item.callspec.params["target"].name, config.option.chips
+        draw = zlib.crc32(item.nodeid.replace(chip, "").encode())
+        return not config.option.deal or chip == chips[draw % len(chips)]
+
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
-def simulated_launches(request, target, monkeypatch):
+def simulated_launches(request, monkeypatch):
     """The metadata of each launch's compiled kernel. CPU tensors count as the chip's own."""
     from fasterattn.backends import triton as backend
     from fasterattn.kernels.program import Program
 
     driver, run = request.config.stash[DRIVER], Program.run
-    driver.name, driver.launched = target.name, []
+    driver.name, driver.launched = request.getfixturevalue("target").name, []
 
     def run_on_random_scratch(program, tensors, addresses, stream):
         """torch would fill it with -1, which the kernels take for padding."""

@@ -135,10 +135,12 @@ inline void add_integer_instructions(InstructionSet& set) {
   add_field_extraction<int32_t>(set);
   add_field_extraction<uint32_t>(set);
   set.add_function("abs.s32", [](int32_t a) { return std::abs(int64_t{a}); });
-  set.add_function("min.relu.s32", [](int32_t a, int32_t b) { return std::max(std::min(a, b), 0); });
+  set.add_function("min.relu.s32",
+                   [](int32_t a, int32_t b) { return std::max(std::min(a, b), 0); });
   set.add_function("max.relu.s32", [](int32_t a, int32_t b) { return std::max({a, b, 0}); });
   set.add_function("popc.b32", [](uint32_t a) { return std::popcount(a); });
-  set.add_function("prmt.b32", [](uint32_t a, uint32_t b, uint32_t c) { return permuted(a, b, c); });
+  set.add_function("prmt.b32",
+                   [](uint32_t a, uint32_t b, uint32_t c) { return permuted(a, b, c); });
 }
 
 }  // namespace simulator

@@ -67,14 +67,16 @@ void group_product(const Step& step) {
   require(step[kRight + 2][0] == 1 && step[kRight + 3][0] == 1,
           "unknown instruction: wgmma that negates an operand");
   const auto descriptor = [&](int operand, int flag_from_end) {
-    return Descriptor(step[operand][0], sizeof(T) == 2 && step[step.operands.size() - flag_from_end][0]);
+    return Descriptor(step[operand][0],
+                      sizeof(T) == 2 && step[step.operands.size() - flag_from_end][0]);
   };
   Matrix<kProductRows, kProductDepth<T>> left;
   if constexpr (kLeftInRegisters) {
     left = left_fragment<T>(step, kLeft);
   } else {
     const auto put = [&](int row, int depth, float value) { left[row][depth] = value; };
-    descriptor(kLeft, 2).template read<T>(step, step.warp.number % 4 * kProductRows, kProductRows, put);
+    descriptor(kLeft, 2).template read<T>(step, step.warp.number % 4 * kProductRows, kProductRows,
+                                          put);
   }
   Matrix<kProductDepth<T>, kColumns> right;
   const auto put = [&](int column, int depth, float value) { right[depth][column] = value; };
@@ -95,8 +97,10 @@ void add_products_of_widths(InstructionSet& set, const std::string& type) {
     return "wgmma.mma_async.sync.aligned.m64n" + std::to_string(columns) + depth + types;
   };
   constexpr int kFlag = sizeof(T) == 2;
-  ((set.add(name(kColumns), kColumns / 2 + 8 + kFlag, group_product<T, kColumns, true>, Kind::kWarpWide),
-    set.add(name(kColumns), kColumns / 2 + 5 + 2 * kFlag, group_product<T, kColumns, false>, Kind::kWarpWide)),
+  ((set.add(name(kColumns), kColumns / 2 + 8 + kFlag, group_product<T, kColumns, true>,
+            Kind::kWarpWide),
+    set.add(name(kColumns), kColumns / 2 + 5 + 2 * kFlag, group_product<T, kColumns, false>,
+            Kind::kWarpWide)),
    ...);
 }
 

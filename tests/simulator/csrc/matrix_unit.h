@@ -66,7 +66,8 @@ void multiply_add(const MatrixUnit& unit, const Matrix<kProductRows, kProductDep
       }
       for (int k = first; k < first + group; ++k) {
         const double factor = left[row][k];
-        for (int n = 0; n < kColumns; ++n) units[n] += std::trunc(factor * right[k][n] * to_units[n]);
+        for (int n = 0; n < kColumns; ++n)
+          units[n] += std::trunc(factor * right[k][n] * to_units[n]);
       }
       for (int n = 0; n < kColumns; ++n) sums[row][n] = toward_zero(units[n] / to_units[n]);
     }

@@ -66,8 +66,10 @@ void add_accesses(InstructionSet& set) {
   const std::string type = suffix<T>('b');
   ((set.add("ld.global" + vector_of(kCounts) + type, kCounts + 2, load<Space::kGlobal, T, kCounts>),
     set.add("ld.shared" + vector_of(kCounts) + type, kCounts + 2, load<Space::kShared, T, kCounts>),
-    set.add("st.global" + vector_of(kCounts) + type, kCounts + 2, store<Space::kGlobal, T, kCounts>),
-    set.add("st.shared" + vector_of(kCounts) + type, kCounts + 2, store<Space::kShared, T, kCounts>)),
+    set.add("st.global" + vector_of(kCounts) + type, kCounts + 2,
+            store<Space::kGlobal, T, kCounts>),
+    set.add("st.shared" + vector_of(kCounts) + type, kCounts + 2,
+            store<Space::kShared, T, kCounts>)),
    ...);
 }
 

@@ -46,7 +46,8 @@ inline void add_warp_instructions(InstructionSet& set) {
   set.add("shfl.sync.idx.b32", 5, shuffle<[](int, int n) { return n; }, 31>, kWide);
   set.add("shfl.sync.up.b32", 5, shuffle<[](int lane, int n) { return lane - n; }, 0>, kWide);
   set.add("redux.sync.add.s32", 3, reduce<[](int64_t a, int64_t b) { return a + b; }>, kWide);
-  set.add("redux.sync.max.s32", 3, reduce<[](int64_t a, int64_t b) { return std::max(a, b); }>, kWide);
+  set.add("redux.sync.max.s32", 3, reduce<[](int64_t a, int64_t b) { return std::max(a, b); }>,
+          kWide);
 }
 
 }  // namespace simulator

@@ -1,0 +1,75 @@
+"""The problems on which `fasterattn check` tries our own kernels."""
+
+import math
+from typing import Any
+
+import torch
+
+from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._functional.normalise import Cache
+
+# Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
+# with no lse a call may take the C++ fast route.
+CALLS: dict[str, dict[str, Any]] = {
+    "inference": {"gradients": False, "return_lse": False},
+    "training": {"gradients": True, "return_lse": False},
+    "training with lse": {"gradients": True, "return_lse": True},
+}
+
+# A GPU spends seconds compiling each kernel, and all the cases take over 500. These take about 40,
+# and between them have every option, dtype and call.
+SHORT_SET = (
+    ("bfloat16", "head size 128", "training"),
+    ("bfloat16", "plain, top-k", "training"),
+    ("bfloat16", "mask and sinks", "training"),
+    ("bfloat16", "window and ALiBi", "inference"),
+    ("bfloat16", "packed", "training"),
+    ("bfloat16", "paged cache", "inference"),
+    ("float16", "causal with dropout", "training"),
+    ("float16", "bias and softcap", "training"),
+    ("float16", "sparse mask", "inference"),
+    ("float16", "indices", "training"),
+    ("float16", "decode, top-k", "inference"),
+    ("float32", "plain", "training with lse"),
+)
+
+
+def problems(dtype: torch.dtype, device: str) -> dict[str, dict[str, Any]]:
+    """The arguments of `_verify.compare`, by name. They hold the same values in every call."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    def operands(queries: int, keys: int, size: int, value_size: int) -> dict[str, Any]:
+        key, value = draw(1, 2, keys, size), draw(1, 2, keys, value_size)
+        return {"query": draw(1, 4, queries, size), "key": key, "value": value}
+
+    def ints(*rows: Any) -> torch.Tensor:
+        return torch.tensor(rows, dtype=torch.int32, device=device)
+
+    square, decode = operands(150, 150, 40, 24), operands(1, 700, 64, 64)
+    starts, pages = ints(0, 3, 3, 150), draw(2, 5, 16, 2, 64).transpose(2, 3)
+    variants: dict[str, dict[str, Any]] = {
+        "plain": square,
+        "causal with dropout": square | {"causal": True, "dropout_p": 0.1},
+        "mask and sinks": square | {"mask": draw(150, 150) > 0, "sinks": draw(4)},
+        "bias and softcap": square
+        | {"bias": draw(4, 150, 150).masked_fill(draw(150) > 1, -math.inf), "softcap": 5.0},
+        "window and ALiBi": square | {"window": (70, 5), "alibi_slopes": draw(4).abs() / 8},
+        "sparse mask": square | {"mask": SparseMask.longformer(150, 9, [0]).to(device)},
+        "packed": square | {"cu_seqlens": (starts, starts), "causal": True},
+        "indices": square | {"indices": draw(2, 150, 50).argsort()[..., :9], "index_block_size": 3},
+        "mask of -1e4": square | {"bias": draw(150, 1).fill_(-1e4).expand(-1, 150).triu(1)},
+        "decode": decode,
+        "paged cache": decode
+        | {"key": pages[0], "value": pages[1], "cache": Cache(ints([4, 0, 2]), ints([3, 41]))},
+        "long": operands(20, 700, 64, 64),  # as the top-k screen needs
+        "head size 128": operands(150, 150, 128, 128),  # two equal ones, as the fast path needs
+    }
+    return variants | {f"{name}, top-k": given | {"top_k": 12} for name, given in variants.items()}
+
+
+def calls_of(problem: dict[str, Any]) -> list[str]:
+    """No gradient passes through a KV cache."""
+    return ["inference"] if "cache" in problem else list(CALLS)
