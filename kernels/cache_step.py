@@ -127,7 +127,9 @@ def _prepare_step(
 
 
 @triton.jit
-def _own(numbers: Any, stride: tl.tensor, sequence: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+def _own(
+    numbers: tl.tensor, stride: tl.tensor, sequence: tl.tensor, otherwise: tl.tensor
+) -> tl.tensor:
     if numbers is None:
         return otherwise
     else:

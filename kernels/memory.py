@@ -124,6 +124,7 @@ def store(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, add: tl.con
     """With `add`, adds to what an earlier launch left. No other program may touch these."""
     if add:
         values += tl.load(pointers, inside, other=0.0)
+        tl.debug_barrier()  # where a tile is small, several warps read each element
     tl.store(pointers, values.to(pointers.dtype.element_ty), inside)
 
 

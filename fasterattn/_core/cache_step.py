@@ -13,7 +13,7 @@ class Step(NamedTuple):
     """Where each sequence's keys lie, and what to append and rotate. Tokens come before heads.
 
     The types and shapes have been checked, and the values have not. The fields are also arguments
-    of the operator `cache_step`, so a new one comes last.
+    of the operator `cache_step`, in this order.
     """
 
     pages: int

@@ -1,4 +1,4 @@
-"""Each sequence's range of keys in a KV cache, for the backends that have no kernel to find it.
+"""Each sequence's range of keys in a KV cache, where no Triton kernel finds it.
 
 On the CPU a bad entry raises, in a compiled graph too, where the check is an operator. Elsewhere,
 reading it would wait for the device. The sequence then gets a range that no kernel accepts.

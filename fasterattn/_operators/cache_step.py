@@ -1,4 +1,4 @@
-"""A `Step` on the Triton backend: straight to its kernel, or through an operator if traced."""
+"""A `Step` on the Triton backend: straight to its kernel, or through an operator under a mode."""
 
 from typing import Any, cast
 
@@ -8,7 +8,17 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.cache_step import Step
 from fasterattn._core.eager import is_plain
+from fasterattn._core.torch_internals import is_transforming
 from fasterattn._operators.library import register
+
+
+def can_run() -> bool:
+    """A compiler and torch.func must see the append as PyTorch code.
+
+    Given an operator that changes views of one pool, Inductor copies the pool in each step. With
+    dynamic shapes, that of torch 2.13 loses the views' offsets.
+    """
+    return not (torch.compiler.is_compiling() or is_transforming())
 
 
 def run(step: Step, sequences: int, like: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
@@ -21,10 +31,15 @@ def run(step: Step, sequences: int, like: Tensor) -> tuple[Tensor | None, Tensor
 
 def _prepare(ranges: Tensor, rotated_query: Tensor | None, *fields: Any) -> None:
     step = Step(*fields)
+    caches = [x for x in (step.key_cache, step.value_cache) if x is not None]
+    for name in ("key", "value") if caches else ():
+        # The kernel's programs read and write in no order, so what they read must lie elsewhere.
+        new = getattr(step, name)
+        if any(new.untyped_storage() is cache.untyped_storage() for cache in caches):
+            step = step._replace(**{name: new.clone()})
     cast(Any, backends.kernels("triton")).prepare_step(step, ranges, rotated_query)
-    if step.key_cache is not None and step.value_cache is not None:
-        # As any change in place does, so that a backward pass that saved a cache notices.
-        torch.autograd.graph.increment_version((step.key_cache, step.value_cache))
+    # As any change in place does, so that a backward pass that saved a cache notices.
+    torch.autograd.graph.increment_version(caches)
 
 
 _operator = register(

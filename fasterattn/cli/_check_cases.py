@@ -1,12 +1,19 @@
 """The problems on which `fasterattn check` tries our own kernels."""
 
+import itertools
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
+from fasterattn._core.cache_step import Step
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.normalise import Cache
+from fasterattn._operators import cache_step
+from fasterattn.flash_attn import _step
+from fasterattn.testing._verify import Deviation
 
 # Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
 # with no lse a call may take the C++ fast route.
@@ -16,15 +23,19 @@ CALLS: dict[str, dict[str, Any]] = {
     "training with lse": {"gradients": True, "return_lse": True},
 }
 
+STEP = "step on a KV cache"  # which has a kernel on a GPU alone
+_STEP_OPERANDS = "key_cache", "value_cache", "key", "value", "query", "cos", "sin"
+
 # A GPU spends seconds compiling each kernel, and all the cases take over 500. These take about 40,
 # and between them have every option, dtype and call.
-SHORT_SET = (
+SHORT_SET: tuple[tuple[str, ...], ...] = (
     ("bfloat16", "head size 128", "training"),
     ("bfloat16", "plain, top-k", "training"),
     ("bfloat16", "mask and sinks", "training"),
     ("bfloat16", "window and ALiBi", "inference"),
     ("bfloat16", "packed", "training"),
     ("bfloat16", "paged cache", "inference"),
+    ("bfloat16", STEP),
     ("float16", "causal with dropout", "training"),
     ("float16", "bias and softcap", "training"),
     ("float16", "sparse mask", "inference"),
@@ -73,3 +84,24 @@ def problems(dtype: torch.dtype, device: str) -> dict[str, dict[str, Any]]:
 def calls_of(problem: dict[str, Any]) -> list[str]:
     """No gradient passes through a KV cache."""
     return ["inference"] if "cache" in problem else list(CALLS)
+
+
+def step_deviations(dtype: torch.dtype, device: str) -> list[Deviation]:
+    """The kernel that rotates and appends must give the very bits that PyTorch does."""
+
+    def after(prepare: Callable[..., Any]) -> list[torch.Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        shapes = (2, 4, 16, 2, 64), (2, 2, 3, 2, 64), (1, 2, 3, 12, 64), (2, 32, 24)
+        drawn = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+        operands = dict(zip(_STEP_OPERANDS, itertools.chain(*drawn), strict=True))
+        table, lengths = (torch.tensor(x, device=device) for x in ([[3, 0], [1, 2]], [14, 29]))
+        step = Step(4, 16, table, lengths, queries_advance=True)._replace(**operands)
+        query, _, ranges = prepare(step, 2, table)
+        return [query, ranges, operands["key_cache"], operands["value_cache"]]
+
+    names = "rotated query", "range of keys", "key cache", "value cache"
+    results = after(cache_step.run), after(partial(_step.in_pytorch, ("table", "lengths")))
+    return [
+        Deviation(name, float((ours.double() - plain).abs().max()), 0.0)
+        for name, ours, plain in zip(names, *results, strict=True)
+    ]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -89,7 +90,7 @@ def _gpu_jobs(full: bool) -> list[Job]:
     if not full:
         print("The GPU gets a short set of cases; --full runs them all.", file=sys.stderr)
         return [Job(_GPU, *case) for case in _check_cases.SHORT_SET]
-    names = _check_cases.problems(torch.float32, "cpu")
+    names = [*_check_cases.problems(torch.float32, "cpu"), _check_cases.STEP]
     return [Job(_GPU, dtype, name) for dtype in _DTYPES if dtype != "float64" for name in names]
 
 
@@ -107,27 +108,31 @@ def _run_on_function(arguments: argparse.Namespace) -> int:
 
 
 def _check(
-    kernels: str, dtype: str, only_problem: str | None = None, only_call: str | None = None
+    kernels: str, dtype: str, problem: str | None = None, call: str | None = None
 ) -> dict[str, Any]:
-    on_gpu = kernels == _GPU
-    problems = _check_cases.problems(getattr(torch, dtype), _GPU_DEVICE if on_gpu else "cpu")
-    cases = [
-        (name, call)
-        for name in ([only_problem] if only_problem else problems)
-        for call in ([only_call] if only_call else _check_cases.calls_of(problems[name]))
+    found = list(_deviations(kernels, getattr(torch, dtype), problem, call))
+    mismatches = [
+        f"{case}: {each.name} is off by {each.error:.2e}; {each.allowed:.2e} is allowed"
+        for case, each in found
+        if not each.passes
     ]
-    mismatches, count = [], 0
+    return {"kernels": kernels, "dtype": dtype, "comparisons": len(found), "mismatches": mismatches}
+
+
+def _deviations(
+    kernels: str, dtype: torch.dtype, only_problem: str | None, only_call: str | None
+) -> Iterator[tuple[str, _verify.Deviation]]:
+    if only_problem == _check_cases.STEP:
+        yield from ((only_problem, x) for x in _check_cases.step_deviations(dtype, _GPU_DEVICE))
+        return
+    on_gpu = kernels == _GPU
+    problems = _check_cases.problems(dtype, _GPU_DEVICE if on_gpu else "cpu")
     with contextlib.nullcontext() if on_gpu else using_instruction_set(kernels):
-        for name, call in cases:
-            given = problems[name] | _check_cases.CALLS[call]
-            for found in _verify.compare(**given, backend=_GPU if on_gpu else "cpu"):
-                count += 1
-                if not found.passes:
-                    mismatches.append(
-                        f"{name}, {call}: {found.name} is off by {found.error:.2e}; "
-                        f"{found.allowed:.2e} is allowed"
-                    )
-    return {"kernels": kernels, "dtype": dtype, "comparisons": count, "mismatches": mismatches}
+        for name in [only_problem] if only_problem else problems:
+            for call in [only_call] if only_call else _check_cases.calls_of(problems[name]):
+                given = problems[name] | _check_cases.CALLS[call]
+                for found in _verify.compare(**given, backend=_GPU if on_gpu else "cpu"):
+                    yield f"{name}, {call}", found
 
 
 def _by_kernels_and_dtype(results: list[dict[str, Any]]) -> list[dict[str, Any]]:

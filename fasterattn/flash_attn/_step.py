@@ -24,14 +24,15 @@ def attend(
     wanted = routes.OUTPUT_AND_LSE if with_lse else routes.OUTPUT
     backend = backends.choose(None, problem, wanted.beyond_output)
     sequences = (problem.query if step.table is None else step.table).shape[0]
-    prepare = cache_step.run if backend == "triton" else partial(_in_pytorch, names)
+    has_kernel = backend == "triton" and cache_step.can_run()
+    prepare = cache_step.run if has_kernel else partial(in_pytorch, names)
     rotated, table, ranges = prepare(step, sequences, problem.query)
     query = problem.query if rotated is None else rotated.transpose(1, 2)
     problem = problem._replace(query=query, page_table=table, key_ranges=ranges)
     return routes.follow(wanted, backend, problem)
 
 
-def _in_pytorch(
+def in_pytorch(
     names: tuple[str, str], step: Step, sequences: int, like: Tensor
 ) -> tuple[Tensor | None, Tensor, Tensor]:
     """As `cache_step.run`. On the CPU, a bad length or page raises before anything is written."""

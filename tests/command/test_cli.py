@@ -70,9 +70,11 @@ def test_check_full_gives_a_gpu_every_case_of_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(check, "_has_gpu_to_check", lambda: True)
     monkeypatch.setattr(check, "_GPU_DEVICE", "cpu")
     monkeypatch.setattr(check._verify, "compare", record)
+    monkeypatch.setattr(check._check_cases, "step_deviations", lambda *_: [])
     assert main(["check", "--full"]) == 0
     assert compared["triton"] == [x for x in compared["cpu"] if x[0] is not torch.float64] != []
-    assert "triton float16 packed, top-k" in capsys.readouterr().err
+    progress = capsys.readouterr().err
+    assert "triton float16 packed, top-k" in progress and "triton float32 step on a" in progress
 
 
 def test_check_full_is_refused_with_a_function(capsys):

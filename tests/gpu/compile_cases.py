@@ -11,8 +11,9 @@ import torch
 from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask
+from fasterattn._core.cache_step import Step
 from fasterattn._functional.normalise import Cache, describe
-from fasterattn.kernels import attention
+from fasterattn.kernels import attention, cache_step
 from fasterattn.kernels.arguments import Spec
 from fasterattn.kernels.program import Launch, forget_programs
 from fasterattn.testing import _verify
@@ -71,6 +72,7 @@ OPTIONS = {
     "paged_top_k": lambda length: _cache(length // 16) | {"top_k": 64},
     "paged_by_48": lambda length: _cache(length // 48),
     "decode_paged": lambda length: _cache(length // 16),
+    "decode_step": lambda length: _cache(length // 16),
     "decode_paged_top_k": lambda length: _cache(length // 16) | {"top_k": 64},
 }
 
@@ -88,7 +90,10 @@ def run(case, length=1024):
     if "cache" in options:
         entries = options["cache"].page_table.shape[1]
         pages = query.new_empty(2 * entries, length // entries, 2, query.shape[3]).transpose(1, 2)
-        attention.forward(describe(query, pages, pages, **options))
+        if name == "decode_step":
+            prepare_step(query.transpose(1, 2), pages.transpose(1, 2), *options["cache"][:2])
+        else:
+            attention.forward(describe(query, pages, pages, **options))
         return
     problem = _verify._describe({"query": query, "key": key, "value": key, **options})
     if name == "weights":
@@ -101,6 +106,25 @@ def run(case, length=1024):
     if saved is not None:
         lse_grad = saved.statistics[:, :, 0] if "sinks" in options else None
         attention.backward(problem, saved, query, lse_grad, "bias" in options)
+
+
+def prepare_step(query, pages, table, ranges):
+    new, angles = query[:, :, :2], query[0, 0, :, ::2]
+    step = Step(
+        *pages.shape[:2],
+        table,
+        ranges[:, 0],
+        None,
+        0,
+        pages,
+        pages,
+        new,
+        new,
+        query,
+        angles,
+        angles,
+    )
+    cache_step.prepare(step, ranges.new_empty(2, 3), query)
 
 
 def starting_only(names):

@@ -13,6 +13,8 @@ import torch
 import triton
 
 import fasterattn
+from fasterattn import backends
+from fasterattn.flash_attn import flash_attn_with_kvcache
 from fasterattn.kernels import forward, program, tuning
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks/gpu"))
@@ -66,6 +68,12 @@ def same_bytes(driver):
         leaves = [torch.empty(1, 1, 20, 16, dtype=torch.float16).requires_grad_() for _ in "qkv"]
         fasterattn.attention(*leaves, backend="triton").sum().backward()
 
+    def step_on_a_cache(appends):
+        cache, new = torch.empty(2, 1, 40, 1, 16).unbind(), torch.empty(3, 1, 1, 1, 16).unbind()
+        operands = (*new[1:], *torch.empty(2, 40, 8)) if appends else ()
+        with mock.patch.object(backends, "choose", lambda *_: "triton"):
+            flash_attn_with_kvcache(new[0], *cache, *operands, cache_seqlens=9)
+
     calls = [
         decode,
         lambda: decode(keys=601),
@@ -78,6 +86,8 @@ def same_bytes(driver):
         with_tf32,
         on_another_device,
         training,
+        lambda: step_on_a_cache(appends=True),
+        lambda: step_on_a_cache(appends=False),
     ]
     expected = []
     for call in calls:

@@ -75,14 +75,16 @@ def test_masks_top_k_and_packing_use_wgmma_on_sm_90(case):
 
 # sm_89 has the tiles and the instructions of sm_86.
 @pytest.mark.parametrize("chip", [chip for chip in MOST_SPILLED if chip != "sm_89"])
-def test_lists_and_the_screen_stay_within_their_limits(chip):
+def test_lists_the_screen_and_a_step_stay_within_their_limits(chip):
     """At the k for which the screen holds the most scores in registers."""
-    kernels = compiled(chip, "indices/bfloat16/128", "top_128/bfloat16/128:_screen:_rank")
+    cases = "indices/bfloat16/128", "top_128/bfloat16/128:_screen:_rank", "decode_step/bfloat16/128"
+    kernels = compiled(chip, *cases)
     assert [kernel["kernel"] for kernel in kernels] == [
         "_attend",
         "listed_grad",
         "_screen",
         "_rank",
+        "_prepare_step",
     ]
     assert [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED[chip]] == []
     if chip != "gfx942":

@@ -11,6 +11,8 @@ from drop_ins.cache_steps import (
 )
 from drop_ins.flash_definition import attend_each
 from support.inputs import DTYPES, dtype_name, offsets, with_gaps
+from torch.overrides import BaseTorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from fasterattn import backends
 from fasterattn.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
@@ -41,9 +43,9 @@ def launched(monkeypatch):
 def on_target(target, triton_by_default, launched):
     """`flash_attn_with_kvcache` for CPU tensors, which runs on the target."""
 
-    def call(function=flash_attn_with_kvcache, **given):
+    def call(**given):
         placed = {name: target.place(x) for name, x in given.items()}
-        results = function(**placed)
+        results = flash_attn_with_kvcache(**placed)
         assert "_prepare_step" in launched
         for name in ("k_cache", "v_cache"):
             given[name].copy_(placed[name])
@@ -143,13 +145,48 @@ def test_a_step_takes_four_launches_and_no_operator(
     assert len(launched) == 4
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "mode", [FlopCounterMode(display=False), BaseTorchFunctionMode()], ids=["dispatch", "function"]
+)
 @pytest.mark.parametrize("new", [0, 2])
-def test_a_compiled_step_runs_the_same_kernel(on_target, compiler, new):
+def test_the_kernel_also_runs_under_a_mode(on_target, mode, new):
+    """As under `torch.set_default_device`."""
+    with mode:
+        float_step("padded", 2, new, causal=True, **(rotary_tables(3) if new else {})).check(
+            on_target
+        )
+
+
+def test_a_compiled_step_on_views_of_one_pool(target, triton_by_default):
+    def step(pool):
+        return flash_attn_with_kvcache(q, pool[0], pool[1], k, v, cache_seqlens=lengths)
+
+    (q, k, v), lengths = target.place((torch.randn(3, 2, 1, 2, 8), torch.tensor([3, 5])))
     torch.compiler.reset()
-    compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, backend=compiler)
-    step = float_step("padded", 2, new, causal=True, **(rotary_tables(3) if new else {}))
-    step.check(lambda **given: on_target(compiled, **given))
+    compiled = torch.compile(step, fullgraph=True, dynamic=True)
+    for slots in (37, 48):
+        pool = torch.randn(2, 2, slots, 2, 8, device=target.device)
+        expected_pool = pool.clone()
+        torch.testing.assert_close((compiled(pool), pool), (step(expected_pool), expected_pool))
+
+
+def test_vmap_over_rotated_queries(target, triton_by_default):
+    step = float_step(causal=True, **rotary_tables(4))
+    given = {name: target.place(x) for name, x in step.given.items()}
+
+    def attend(q, k_cache, v_cache):
+        return flash_attn_with_kvcache(**given | {"q": q, "k_cache": k_cache, "v_cache": v_cache})
+
+    mapped = [torch.stack([given[name], -given[name]]) for name in ("q", "k_cache", "v_cache")]
+    expected = [attend(*(x[n].clone() for x in mapped)) for n in range(2)]
+    torch.testing.assert_close(torch.vmap(attend)(*mapped), torch.stack(expected))
+
+
+def test_new_tokens_that_lie_in_the_cache_are_read_before_any_is_written(target, triton_by_default):
+    q, caches = target.place((torch.randn(1, 1, 2, 8), torch.randn(2, 1, 16, 2, 8)))
+    expected = torch.cat([caches[:, :, :1], caches[:, :, :4], caches[:, :, 5:]], 2)
+    flash_attn_with_kvcache(q, *caches, *caches[:, :, :4], cache_seqlens=1)
+    assert torch.equal(caches, expected)
 
 
 def test_a_backward_pass_that_saved_the_cache_notices_an_append(target, triton_by_default):

@@ -24,7 +24,7 @@ _PIECE = re.compile(
     )""",
     re.X,
 )
-_OPERAND = re.compile(r"\[\s*([^\s+\]]+)\s*(?:\+\s*(\S+?)\s*)?\]|([^\s,{}]+)")
+_OPERAND = re.compile(r"\[\s*([^\s+\]]+)\s*(?:\+\s*(\S+?)\s*)?\]|([^\s,{}|]+)")
 
 
 class Statement(NamedTuple):
@@ -79,6 +79,6 @@ def _first_value(word):
         return int(word[2:], 16)
     if re.fullmatch(r"-?(0x[0-9A-Fa-f]+|\d+)U?", word):
         return int(word.removesuffix("U"), 0) % 2**64
-    if re.fullmatch(r"%[a-z]+\d+|tmp|_", word):
+    if re.fullmatch(r"%(p|rs|r|rd)\d+|tmp", word):
         return _UNSET
     raise Fault(f"unknown operand {word}")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu.rehearsal import spoil_gradient
 
+from fasterattn.backends import triton as backend
 from fasterattn.cli import _check_cases, check, main
 
 
@@ -29,5 +30,10 @@ def test_the_short_set(simulated_launches, monkeypatch, capsys):
     assert 35 <= len({kernel.hash for kernel in simulated_launches}) <= 45
 
     spoil_gradient(monkeypatch, "key")
+    prepare = backend.prepare_step
+    monkeypatch.setattr(
+        backend, "prepare_step", lambda x, *rest: prepare(x._replace(sin=-x.sin), *rest)
+    )
     assert main(["check"]) == 1
-    assert "key gradient is off" in " ".join(capsys.readouterr().out.split())
+    table = " ".join(capsys.readouterr().out.split())
+    assert "key gradient is off" in table and "key cache is off" in table

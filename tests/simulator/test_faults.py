@@ -60,14 +60,41 @@ def test_a_missing_barrier_around_global_memory(target):
 
 
 @triton.jit
-def store_own_number(result):
-    tl.store(result, tl.program_id(0) + 1)
+def store_own_number(result, lanes_alike: tl.constexpr):
+    """Each run of `lanes_alike` threads has a number, and all store theirs to one place."""
+    lanes = tl.arange(0, LANES)
+    tl.store(result + lanes // LANES, tl.program_id(0) + lanes // lanes_alike)
 
 
-def test_two_programs_that_write_one_place(target):
-    store_own_number[(1,)](torch.zeros(1))
-    with pytest.raises(Fault, match=r"race between two programs, in program \(1, 0\)"):
-        store_own_number[(2,)](torch.zeros(1))
+@pytest.mark.parametrize("before", [0, 1, 7])
+@pytest.mark.parametrize(
+    ("programs", "lanes_alike", "message"),
+    [
+        (2, 128, r"two programs, in program \(1, 0\)"),
+        (1, 32, "missing barrier"),
+        (1, 1, "two lanes"),
+    ],
+)
+def test_unequal_stores_to_one_place(target, programs, lanes_alike, message, before):
+    store_own_number[(1,)](torch.tensor([before]), 128)
+    with pytest.raises(Fault, match=message):
+        store_own_number[(programs,)](torch.tensor([before]), lanes_alike)
+
+
+@triton.jit
+def count_programs(result, clears: tl.constexpr):
+    if clears:  # noqa: SIM102
+        if tl.program_id(0) == 0:
+            tl.store(result, 0.0)
+            tl.debug_barrier()
+    tl.atomic_add(result, 1.0, sem="relaxed")
+
+
+def test_atomic_additions_race_only_with_a_plain_store(target):
+    count_programs[(3,)](result := torch.zeros(1), False)
+    assert result == 3
+    with pytest.raises(Fault, match="race between two programs"):
+        count_programs[(3,)](result, True)
 
 
 @triton.jit
@@ -108,7 +135,7 @@ def without(name):
         (without("cp.async.wait_group"), "missing wait for an asynchronous copy"),
         (lambda text: text.replace("add.s32", "add.sat.s32", 1), "unknown instruction.*add.sat"),
         (lambda text: text.replace("ret;", "ret; trap;"), "unknown instruction.*trap"),
-        (lambda text: text.replace("%tid.x", "%clock"), "unknown operand %clock"),
+        (lambda text: text.replace("%tid.x", "%clock64"), "unknown operand %clock64"),
     ],
     ids=["barrier", "wait", "modifier", "unreached", "operand"],
 )
@@ -118,6 +145,13 @@ def test_a_fault_in_the_compiled_code(target, edit, message):
     assert torch.equal(unchanged, multiplied(left, right))
     with pytest.raises(Fault, match=message):
         multiplied(left, right, edit=edit, chip=target.name)
+
+
+def test_a_missing_wait_for_a_wgmma(target):
+    if target.name != "sm_90":
+        pytest.skip("it has no wgmma")
+    with pytest.raises(Fault, match="missing wait for a wgmma"):
+        multiplied(*factors(torch.float16), edit=without("wgmma.wait_group"), chip=target.name)
 
 
 @triton.jit

@@ -44,6 +44,14 @@ void add_comparisons(InstructionSet& set, const std::string& type) {
 template <class T>
 void add_16_bit_type(InstructionSet& set, const std::string& type) {
   add_comparisons<T>(set, type);
+  set.add("setp.neu" + type + "x2", 4, [](const Step& step) {
+    step.for_each_lane([&](int lane) {
+      const auto a = from_register<Pair<T>>(step[2][lane]),
+                 b = from_register<Pair<T>>(step[3][lane]);
+      step[0][lane] = a.low != b.low;
+      step[1][lane] = a.high != b.high;
+    });
+  });
   set.add_function("cvt.f32" + type, [](T a) { return float{a}; });
   set.add_function("cvt.rn" + type + ".f32", [](float a) { return T::nearest(a); });
   set.add_function("cvt.rn" + type + "x2.f32", [](float high, float low) {
@@ -71,6 +79,7 @@ inline void add_float_instructions(InstructionSet& set) {
   add_16_bit_type<Half>(set, ".f16");
   add_16_bit_type<BFloat>(set, ".bf16");
   set.add_function("cvt.rna.tf32.f32", [](float a) { return TensorFloat::nearest_away(a); });
+  set.add_function("cvt.rn.f32.f64", [](double a) { return static_cast<float>(a); });
   set.add_function("cvt.rn.f32.s32", [](int32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rn.f32.u32", [](uint32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rzi.u32.f32", [](float a) {

@@ -34,9 +34,10 @@ class GlobalMemory {
     std::memcpy(target, source, size);
   }
 
-  // Atomic operations need no order, and leave no history.
-  float* atomic_floats(uint64_t pointer, size_t count) const {
-    return reinterpret_cast<float*>(find(pointer, count * 4, "stray write to global memory"));
+  float* atomic_floats(uint64_t pointer, size_t count) {
+    char* target = find(pointer, count * sizeof(float), "stray write to global memory");
+    clock_.note_atomic_addition(history(target, count * sizeof(float)));
+    return reinterpret_cast<float*>(target);
   }
 
  private:

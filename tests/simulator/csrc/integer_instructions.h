@@ -138,6 +138,7 @@ inline void add_integer_instructions(InstructionSet& set) {
   set.add_function("min.relu.s32",
                    [](int32_t a, int32_t b) { return std::max(std::min(a, b), 0); });
   set.add_function("max.relu.s32", [](int32_t a, int32_t b) { return std::max({a, b, 0}); });
+  set.add_function("popc.b64", [](uint64_t a) { return std::popcount(a); });
   set.add_function("popc.b32", [](uint32_t a) { return std::popcount(a); });
   set.add_function("prmt.b32",
                    [](uint32_t a, uint32_t b, uint32_t c) { return permuted(a, b, c); });

@@ -27,14 +27,11 @@ class Launch {
   Launch(std::span<const Instruction> code, std::span<const uint64_t> values,
          std::vector<Extent> arguments, Shape shape, MatrixUnit matrix_unit)
       : code_(code),
+        values_(values),
         shape_(shape),
         matrix_unit_(matrix_unit),
         global_(std::move(arguments), clock_),
-        registers_(shape.warps, std::vector<Register>(values.size())) {
-    for (std::vector<Register>& of_warp : registers_) {
-      for (size_t n = 0; n < values.size(); ++n) of_warp[n].fill(values[n]);
-    }
-  }
+        registers_(shape.warps, std::vector<Register>(values.size())) {}
 
   void run() {
     for (int y = 0; y < shape_.programs_y; ++y) {
@@ -50,7 +47,7 @@ class Launch {
   }
 
  private:
-  // Some hundred times what the longest program of the tests takes.
+  // Far more than any program of the tests takes, and still only about a minute.
   static constexpr int64_t kMostSteps = 200'000'000;
 
   void run_program(int x, int y) {
@@ -60,6 +57,7 @@ class Launch {
     std::vector<Warp> warps;
     for (int number = 0; number < shape_.warps; ++number) {
       std::vector<Register>& registers = registers_[number];
+      for (size_t n = 0; n < values_.size(); ++n) registers[n].fill(values_[n]);
       for (int lane = 0; lane < kLanes; ++lane) registers[kThread][lane] = number * kLanes + lane;
       registers[kProgramX].fill(x);
       registers[kProgramY].fill(y);
@@ -119,6 +117,7 @@ class Launch {
   }
 
   std::span<const Instruction> code_;
+  std::span<const uint64_t> values_;
   Shape shape_;
   MatrixUnit matrix_unit_;
   Clock clock_;

@@ -28,10 +28,18 @@ void load(const Step& step) {
 
 template <Space kSpace, class T, int kCount>
 void store(const Step& step) {
+  uint64_t addresses[kLanes];
+  std::array<T, kCount> values[kLanes];
+  int count = 0;
   step.for_each_lane([&](int lane) {
-    T values[kCount];
-    for (int n = 0; n < kCount; ++n) values[n] = step[2 + n][lane];
-    memory<kSpace>(step).write(step.address(0, lane), values, sizeof values);
+    addresses[count] = step.address(0, lane);
+    for (int n = 0; n < kCount; ++n) values[count][n] = step[2 + n][lane];
+    for (int other = 0; other < count; ++other) {
+      require(addresses[other] != addresses[count] || values[other] == values[count],
+              "race between two lanes of one store");
+    }
+    memory<kSpace>(step).write(addresses[count], &values[count], sizeof values[count]);
+    ++count;
   });
 }
 

@@ -18,7 +18,7 @@ struct Stamp {
 constexpr uint32_t kSeveralWarps = 63;
 
 struct History {
-  Stamp written, read;
+  Stamp written, read, added;  // the last, atomically
 };
 
 class Clock {
@@ -30,23 +30,45 @@ class Clock {
   void note_read(std::span<History> bytes) const {
     for (History& byte : bytes) {
       require_order(byte.written);
-      if (is_of_another_program(byte.read)) continue;  // which races with every later write
-      byte.read = {now_.phase, is_of_another_warp(byte.read) ? kSeveralWarps : now_.warp};
+      require_order(byte.added);
+      join(byte.read);
     }
   }
 
   // Triton lets several warps store one value to one place, and each may then read its own back.
+  // So a write that changes nothing counts as a read: it races only with one of another value.
   void note_write(std::span<History> bytes, bool changes_them) const {
     for (History& byte : bytes) {
+      require_order(byte.added);
       if (changes_them) {
         require_order(byte.written);
         require_order(byte.read);
+        byte.written = now_;
+        continue;
       }
-      if (changes_them || is_of_another_warp(byte.written)) byte.written = now_;
+      join(byte.read);
+      if (is_of_another_warp(byte.written)) {
+        byte.read.warp = kSeveralWarps;
+        byte.written = now_;
+      }
+    }
+  }
+
+  void note_atomic_addition(std::span<History> bytes) const {
+    for (History& byte : bytes) {
+      require_order(byte.written);
+      require_order(byte.read);
+      join(byte.added);
     }
   }
 
  private:
+  // For accesses that need no order among themselves: keeps whichever will race the most.
+  void join(Stamp& earlier) const {
+    if (is_of_another_program(earlier)) return;
+    earlier = {now_.phase, is_of_another_warp(earlier) ? kSeveralWarps : now_.warp};
+  }
+
   bool is_of_another_warp(Stamp stamp) const {
     return stamp.phase == now_.phase && stamp.warp != now_.warp;
   }
