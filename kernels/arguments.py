@@ -32,9 +32,10 @@ class View(NamedTuple):
     width: Any
     # The rest are constants.
     multiple: Any  # divides the first three strides, so that loads can be that wide
-    # A tile is one or two parts, each a power of two wide: 80 features are 64 and 16.
-    lanes: Any = None
-    more_lanes: Any = None  # 0 if there is no second part
+    # A tile is made of parts, each a power of two wide: 80 features are 64 and 16.
+    parts: Any = None
+    lanes: Any = None  # of each but the last
+    last_lanes: Any = None
     wide: Any = None  # whether offsets need 64 bits, which take twice the registers
 
 
@@ -174,11 +175,9 @@ class Spec(NamedTuple):
 def view(buffer: Any, least_lanes: int = _SMALLEST_DOT) -> View:
     """A buffer that is read and written by tile. Its width is a compile-time constant."""
     batch, head, line, column = buffer.strides
-    width, lanes, more = _width_and_parts(buffer.shape[3], least_lanes)
-    wide = constant(buffer.span() >= 2**31)
-    return View(
-        buffer, batch, head, line, column, width, _multiple(batch, head, line), lanes, more, wide
-    )
+    width, *parts = _width_and_parts(buffer.shape[3], least_lanes)
+    multiple, wide = _multiple(batch, head, line), constant(buffer.span() >= 2**31)
+    return View._make((buffer, batch, head, line, column, width, multiple, *parts, wide))
 
 
 def broadcast_view(buffer: Any, width: int) -> View:
@@ -190,17 +189,25 @@ def broadcast_view(buffer: Any, width: int) -> View:
     return View(buffer, batch, head, line, column, width, constant(1))
 
 
-def in_halves(argument: Any, widest: int) -> Any:
-    """The same argument of a kernel, with each tile that is one part wider than `widest` in two."""
+def in_parts(argument: Any, count: int, least_lanes: int) -> Any:
+    """The same argument of a kernel, with each tile cut finer, into `count` parts at most."""
     if isinstance(argument, View):
-        lanes = argument.lanes
-        if lanes is None or lanes.value <= widest or argument.more_lanes.value:
+        if argument.parts is None:
             return argument
-        half = constant(lanes.value // 2)
-        return argument._replace(lanes=half, more_lanes=half)
+        parts, lanes = argument.parts.value, argument.lanes.value
+        pieces = min(count // parts, lanes // least_lanes)  # of the first part
+        if pieces <= 1:
+            return argument
+        narrow = constant(lanes // pieces)
+        last = narrow if parts == 1 else argument.last_lanes
+        return argument._replace(parts=constant(pieces + parts - 1), lanes=narrow, last_lanes=last)
     if isinstance(argument, tuple):
-        return type(argument)(*[in_halves(field, widest) for field in argument])
+        return type(argument)(*[in_parts(field, count, least_lanes) for field in argument])
     return argument
+
+
+def all_lanes(view: View) -> int:
+    return (view.parts.value - 1) * view.lanes.value + view.last_lanes.value
 
 
 def power_of_two(least: int) -> int:
@@ -220,11 +227,11 @@ def _multiple(*strides: int) -> Any:
 
 
 @functools.cache
-def _width_and_parts(width: int, least_lanes: int) -> tuple[Any, Any, Any]:
+def _width_and_parts(width: int, least_lanes: int) -> tuple[Any, ...]:
     padded = max(power_of_two(width), least_lanes)
     rest = max(power_of_two(width - padded // 2), least_lanes)
-    lanes, more_lanes = (padded // 2, rest) if rest < padded // 2 else (padded, 0)
-    return constant(width), constant(lanes), constant(more_lanes)
+    parts = (2, padded // 2, rest) if rest < padded // 2 else (1, padded, padded)
+    return tuple(map(constant, (width, *parts)))
 
 
 # Triton compiles a kernel anew when an int in a tuple becomes 1 or a multiple of 16, and ignores

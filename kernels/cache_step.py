@@ -86,7 +86,7 @@ def _places(step: Any) -> Places:
 def _view(buffer: Buffer) -> View:
     batch, token, line, column = (0, 0, *buffer.strides)[-4:]
     width, lanes = constant(buffer.shape[-1]), constant(power_of_two(buffer.shape[-1]))
-    return View(buffer, batch, token, line, column, width, constant(1), lanes)
+    return View(buffer, batch, token, line, column, width, constant(1), constant(1), lanes, lanes)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -17,13 +17,22 @@ from fasterattn.kernels.arguments import (
     Region,
     Spec,
     View,
+    all_lanes,
     decode_region,
     view,
 )
 from fasterattn.kernels.blocks import Area, Rows, own_rows, scratch_rows
 from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.lists import chosen_scores
-from fasterattn.kernels.memory import load_tile, locate, scaled, scratch_row, store_tile, zero_tile
+from fasterattn.kernels.memory import (
+    columns_of,
+    load_tile,
+    locate,
+    scaled,
+    scratch_row,
+    store_tile,
+    zero_tile,
+)
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import HIDDEN, add_product, is_listed, score
@@ -42,7 +51,7 @@ class Output(NamedTuple):
 class Partials(NamedTuple):
     """float32, for each row of the region and each split."""
 
-    sums: Any  # [rows, splits, the lanes of both parts of a value]
+    sums: Any  # [rows, splits, the lanes of all parts of a value]
     states: Any  # [rows, splits, 2]: the row's maximum and its sum
 
 
@@ -61,8 +70,7 @@ def attend(plan: Plan, output: Buffer, residual: Buffer | None) -> None:
     if splits == 1:
         plan.launch(_attend, (programs,), tiling, results, None, all_edge)
         return
-    rows, value = plan.region.size, plan.call.value
-    widths = value.lanes.value + value.more_lanes.value, 2
+    rows, widths = plan.region.size, (all_lanes(plan.call.value), 2)
     partials = Partials(*(plan.program.scratch(torch.float32, rows, splits, n) for n in widths))
     plan.launch(_attend, (programs, splits), tiling, None, partials, all_edge)
     plan.launch(_merge, (rows,), tiling._replace(warps=4), results, partials, splits)
@@ -163,10 +171,10 @@ def _merge(
 @triton.jit
 def _partial_sums(call: Call, partials: Partials, slot: tl.tensor) -> tl.tuple:
     """Pointers to each part."""
-    lines = partials.sums + slot[:, None] * (call.value.lanes + call.value.more_lanes)
-    pointers: tl.tuple = (lines + tl.arange(0, call.value.lanes),)
-    if call.value.more_lanes:
-        pointers += (lines + call.value.lanes + tl.arange(0, call.value.more_lanes),)
+    width: tl.constexpr = (call.value.parts - 1) * call.value.lanes + call.value.last_lanes
+    pointers: tl.tuple = ()
+    for part in tl.static_range(call.value.parts):
+        pointers += (partials.sums + slot[:, None] * width + columns_of(call.value, part),)
     return pointers
 
 

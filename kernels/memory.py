@@ -1,6 +1,6 @@
 """Addresses, loads and stores. Offsets are 64 bits wide, unless a View says that 32 will do.
 
-A tile of queries, keys, values or their gradients is a tuple of parts; see `View.lanes`.
+A tile of queries, keys, values or their gradients is a tuple of parts; see `View.parts`.
 """
 
 from typing import NamedTuple
@@ -36,12 +36,20 @@ def line_pointers(view: View, batch: tl.tensor, heads: tl.tensor, lines: tl.tens
 
 
 @triton.jit
+def columns_of(view: View, part: tl.constexpr) -> tl.tensor:
+    """[1, the lanes of that part]."""
+    first: tl.constexpr = part * view.lanes
+    lanes: tl.constexpr = view.last_lanes if part == view.parts - 1 else view.lanes
+    return tl.arange(first, first + lanes)[None, :]
+
+
+@triton.jit
 def _part(
-    view: View, block: tl.tuple, first: tl.constexpr, lanes: tl.constexpr, edge: tl.constexpr
+    view: View, block: tl.tuple, part: tl.constexpr, edge: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    lines, columns = block.steps[:, None], tl.arange(first, first + lanes)[None, :]
+    lines, columns = block.steps[:, None], columns_of(view, part)
     inside = block.valid[:, None] if edge else tl.full([1, 1], True, tl.int1)
-    if view.width < first + lanes:
+    if view.width < part * view.lanes + columns.shape[1]:
         inside = inside & (columns < view.width)
     index: tl.constexpr = tl.int64 if view.wide else tl.int32
     line_stride = _stride(view, view.line_stride)
@@ -78,39 +86,34 @@ def locate(call: Call, keys: tl.tuple, edge: tl.constexpr, spec: Spec) -> tl.tup
 @triton.jit
 def load_tile(view: View, block: tl.tuple, edge: tl.constexpr = True) -> tl.tuple:
     """Zero outside the tensor. `block` is `Rows`, `Keys` or `Slots`, all valid off an `edge`."""
-    pointers, inside = _part(view, block, 0, view.lanes, edge)
-    tile: tl.tuple = (tl.load(pointers, inside, other=0.0),)
-    if view.more_lanes:
-        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, edge)
-        tile += (tl.load(more_pointers, more_inside, other=0.0),)
+    tile: tl.tuple = ()
+    for part in tl.static_range(view.parts):
+        pointers, inside = _part(view, block, part, edge)
+        tile += (tl.load(pointers, inside, other=0.0),)
     return tile
 
 
 @triton.jit
 def store_tile(view: View, block: tl.tuple, tile: tl.tuple, add: tl.constexpr = False) -> None:
-    pointers, inside = _part(view, block, 0, view.lanes, True)
-    store(pointers, tile[0], inside, add)
-    if view.more_lanes:
-        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, True)
-        store(more_pointers, tile[1], more_inside, add)
+    for part in tl.static_range(view.parts):
+        pointers, inside = _part(view, block, part, True)
+        store(pointers, tile[part], inside, add)
 
 
 @triton.jit
 def add_atomically(view: View, block: tl.tuple, tile: tl.tuple) -> None:
     """For lines that other lanes and programs add to as well, in no fixed order."""
-    pointers, inside = _part(view, block, 0, view.lanes, True)
-    tl.atomic_add(pointers, tile[0], inside, sem="relaxed")
-    if view.more_lanes:
-        more_pointers, more_inside = _part(view, block, view.lanes, view.more_lanes, True)
-        tl.atomic_add(more_pointers, tile[1], more_inside, sem="relaxed")
+    for part in tl.static_range(view.parts):
+        pointers, inside = _part(view, block, part, True)
+        tl.atomic_add(pointers, tile[part], inside, sem="relaxed")
 
 
 @triton.jit
 def zero_tile(view: View, lines: tl.constexpr) -> tl.tuple:
     """float32, in the parts of `view`."""
-    tile: tl.tuple = (tl.zeros([lines, view.lanes], tl.float32),)
-    if view.more_lanes:
-        tile += (tl.zeros([lines, view.more_lanes], tl.float32),)
+    tile: tl.tuple = ()
+    for part in tl.static_range(view.parts):
+        tile += (tl.zeros([lines, columns_of(view, part).shape[1]], tl.float32),)
     return tile
 
 

@@ -16,7 +16,7 @@ from fasterattn.kernels.arguments import (
     constant,
     decoded,
     encode,
-    in_halves,
+    in_parts,
     power_of_two,
 )
 from fasterattn.kernels.cache import is_paged
@@ -29,6 +29,9 @@ _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and mer
 _KEYS_PER_CHUNK_QUERY = 8  # from here on, partial sums are small beside the keys and values
 _FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
 _WIDEST_SPLIT = 128  # past this head size, listed_grad's TF32 parts overflow sm_86's shared memory
+# A matrix unit cuts its running sum toward zero at each step, an error that grows with a product's
+# depth. Those of a head's parts are added outside it: so many parts, of no fewer lanes than this.
+_PARTS_IN_TF32 = 4, 32
 _PER_SCORE = fields_with(Role.PER_SCORE)
 
 
@@ -39,7 +42,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     spec: Spec
-    halves: bool  # whether wide heads are taken in two parts
+    finer: tuple[int, int] | None  # the last arguments of `in_parts`, if wide heads are cut
 
 
 class Plan(NamedTuple):
@@ -120,11 +123,13 @@ class Plan(NamedTuple):
             has_bias=self.call.bias is not None,
             has_tiles=tiles is not None,
         )
+        finer = _PARTS_IN_TF32 if spec.precision == "tf32x3" and query.dtype.itemsize == 4 else None
         # Triton splits a product that is wider than tall among warps by column, and so through
         # shared memory. For `key_grad` the cure costs more instructions than that does.
         halves = chip.has_warp_products and query.dtype.itemsize == 2 and rows >= TILE
-        halves = halves and kernel in ("forward", "query_grad")
-        return Tiling(rows, keys, fold, warps, stages, _constants(spec), halves)
+        if halves and kernel in ("forward", "query_grad"):
+            finer = 2, rows
+        return Tiling(rows, keys, fold, warps, stages, _constants(spec), finer)
 
     def _fold(self, rows: int) -> int:
         """How many heads of a group share a tile, and so each read of the keys and values."""
@@ -199,8 +204,8 @@ class Plan(NamedTuple):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tiling: Tiling, *arguments: Any) -> None:
         arguments = self.call, self.encoded_region(), tiling.spec, *arguments
-        if tiling.halves:
-            arguments = tuple(in_halves(argument, tiling.rows) for argument in arguments)
+        if tiling.finer is not None:
+            arguments = tuple(in_parts(argument, *tiling.finer) for argument in arguments)
         self.program.launch(kernel, grid, *arguments, warps=tiling.warps, stages=tiling.stages)
 
 

@@ -64,8 +64,8 @@ def pair_products(of_rows: tl.tuple, of_keys: tl.tuple, spec: Spec) -> tl.tensor
 def dot_products(left: tl.tuple, right: tl.tuple, total: tl.tensor, spec: Spec) -> tl.tensor:
     """`left @ right.T`, plus `total` unless that is None."""
     products = tl.dot(left[0], tl.trans(right[0]), total, input_precision=spec.precision)
-    if len(left) == 2:
-        products = tl.dot(left[1], tl.trans(right[1]), products, input_precision=spec.precision)
+    for n in tl.static_range(1, len(left)):
+        products = tl.dot(left[n], tl.trans(right[n]), products, input_precision=spec.precision)
     return products
 
 
@@ -73,9 +73,9 @@ def dot_products(left: tl.tuple, right: tl.tuple, total: tl.tensor, spec: Spec) 
 def add_product(total: tl.tuple, tile: tl.tensor, operand: tl.tuple, spec: Spec) -> tl.tuple:
     """`total + tile @ operand`, with the float32 tile rounded to the operand's dtype."""
     rounded = tile.to(operand[0].dtype)
-    sums: tl.tuple = (tl.dot(rounded, operand[0], total[0], input_precision=spec.precision),)
-    if len(operand) == 2:
-        sums += (tl.dot(rounded, operand[1], total[1], input_precision=spec.precision),)
+    sums: tl.tuple = ()
+    for part in tl.static_range(len(operand)):
+        sums += (tl.dot(rounded, operand[part], total[part], input_precision=spec.precision),)
     return sums
 
 

@@ -10,6 +10,7 @@ from fasterattn import SparseMask
 pytest.importorskip("triton")
 
 from fasterattn.kernels import aligned_bias, tuning
+from fasterattn.kernels.arguments import all_lanes
 
 LENGTH = 205  # four tiles of a mask, the last one cut short
 
@@ -76,7 +77,7 @@ def test_a_head_of_two_parts(target, launches, dtype, size, value_size):
     inputs = operands(20, 70, heads=1, size=size, value_size=value_size, dtype=dtype)
     target.check(*inputs, dropout_p=0.1)
     call = launches[0][2].call
-    lanes = [view.lanes.value + view.more_lanes.value for view in (call.query, call.value)]
+    lanes = [all_lanes(view) for view in (call.query, call.value)]
     assert lanes == [size + -size % 16, value_size]
 
 

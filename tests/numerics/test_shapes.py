@@ -16,7 +16,9 @@ import fasterattn
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
 @pytest.mark.parametrize("queries", [2, 20])
 def test_head_sizes(target, top_k, size, value_size, dtype, queries):
-    inputs = operands(queries, 70, heads=1, size=size, value_size=value_size, dtype=dtype)
+    # TF32's three passes leave less room, in which the largest of one head's few errors is luck.
+    heads = 8 if target.backend == "triton" and not target.interpreted else 1
+    inputs = operands(queries, 70, heads=heads, size=size, value_size=value_size, dtype=dtype)
     target.check(*inputs, top_k=top_k, exact_scores=size == 1)
 
 
