@@ -29,9 +29,6 @@ _FEWEST_KEYS_PER_SPLIT = 256  # a shorter piece spends its time starting and mer
 _KEYS_PER_CHUNK_QUERY = 8  # from here on, partial sums are small beside the keys and values
 _FEWEST_TERMS_FOR_TF32 = 16  # its three passes round a shorter sum more than float32 does
 _WIDEST_SPLIT = 128  # past this head size, listed_grad's TF32 parts overflow sm_86's shared memory
-# A matrix unit cuts its running sum toward zero at each step, an error that grows with a product's
-# depth. Those of a head's parts are added outside it: so many parts, of no fewer lanes than this.
-_PARTS_IN_TF32 = 4, 32
 _PER_SCORE = fields_with(Role.PER_SCORE)
 
 
@@ -123,13 +120,23 @@ class Plan(NamedTuple):
             has_bias=self.call.bias is not None,
             has_tiles=tiles is not None,
         )
-        finer = _PARTS_IN_TF32 if spec.precision == "tf32x3" and query.dtype.itemsize == 4 else None
-        # Triton splits a product that is wider than tall among warps by column, and so through
-        # shared memory. For `key_grad` the cure costs more instructions than that does.
-        halves = chip.has_warp_products and query.dtype.itemsize == 2 and rows >= TILE
-        if halves and kernel in ("forward", "query_grad"):
-            finer = 2, rows
+        finer = self._finer_parts(kernel, spec, head_size)
         return Tiling(rows, keys, fold, warps, stages, _constants(spec), finer)
+
+    def _finer_parts(self, kernel: str, spec: Spec, head_size: int) -> tuple[int, int] | None:
+        """Into how many parts to cut a wide head, and the fewest lanes that each may have."""
+        by_warp = tuning.architecture().has_warp_products
+        if self.problem.query.dtype is not torch.float32:
+            # Triton splits a product that is wider than tall among warps by column, and so through
+            # shared memory. For `key_grad` the cure costs more instructions than that does.
+            is_cured = by_warp and spec.rows >= TILE and kernel in ("forward", "query_grad")
+            return (2, spec.rows) if is_cured else None
+        if spec.precision != "tf32x3":
+            return None
+        # A matrix unit cuts its running sum toward zero, an error that grows with the depth. The
+        # parts' products are added outside it. Those of sm_8x keep a bit less, and cut twice as
+        # often. Parts of 32 would make the kernels for wider heads spill kilobytes.
+        return (2, 32) if by_warp and head_size <= 64 else (4, 64)
 
     def _fold(self, rows: int) -> int:
         """How many heads of a group share a tile, and so each read of the keys and values."""

@@ -79,6 +79,6 @@ def _first_value(word):
         return int(word[2:], 16)
     if re.fullmatch(r"-?(0x[0-9A-Fa-f]+|\d+)U?", word):
         return int(word.removesuffix("U"), 0) % 2**64
-    if re.fullmatch(r"%(p|rs|r|rd)\d+|tmp", word):
+    if re.fullmatch(r"%(p|rs|r|rd)\d+|tmp|_", word):
         return _UNSET
     raise Fault(f"unknown operand {word}")

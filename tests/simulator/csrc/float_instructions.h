@@ -80,6 +80,7 @@ inline void add_float_instructions(InstructionSet& set) {
   add_16_bit_type<BFloat>(set, ".bf16");
   set.add_function("cvt.rna.tf32.f32", [](float a) { return TensorFloat::nearest_away(a); });
   set.add_function("cvt.rn.f32.f64", [](double a) { return static_cast<float>(a); });
+  set.add_function("cvt.f64.f32", [](float a) { return double{a}; });
   set.add_function("cvt.rn.f32.s32", [](int32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rn.f32.u32", [](uint32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rzi.u32.f32", [](float a) {
