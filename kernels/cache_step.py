@@ -62,17 +62,21 @@ def prepare(step: Step, ranges: Tensor, rotated_query: Tensor | None) -> None:
 
 def _plan(program: Program, step: Any, ranges: Buffer, rotated_query: Any) -> None:
     pairs = (step.key, step.key_cache), (step.value, step.value_cache), (step.query, rotated_query)
-    present = [(source, target) for source, target in pairs if source is not None]
-    moves = tuple(
-        Move(_view(x), _view(y), encode(x.shape[1]), encode(x.shape[2])) for x, y in present
-    )
-    tokens, heads = (max([1, *(x.shape[axis] for x, _ in present)]) for axis in (1, 2))
-    rotary = None
-    if step.cos is not None:
+    moves = [None if source is None else _describe_move(source, target) for source, target in pairs]
+    sources = [source for source, _ in pairs if source is not None]
+    tokens, heads = (max([1, *(x.shape[axis] for x in sources)]) for axis in (1, 2))
+    appends, rotates, rotary = step.key is not None, step.cos is not None, None
+    if rotates:
         flags = constant(step.interleaved), constant(step.queries_advance)
         rotary = Rotary(_view(step.cos), _view(step.sin), *flags)
     grid = ranges.shape[0] * tokens, ceil_div(heads, _HEADS_AT_ONCE.value)
-    program.launch(_prepare_step, grid, _places(step), ranges, moves, rotary, tokens)
+    program.launch(
+        _prepare_step, grid, _places(step), ranges, *moves, rotary, tokens, appends, rotates
+    )
+
+
+def _describe_move(source: Buffer, target: Buffer) -> Move:
+    return Move(_view(source), _view(target), encode(source.shape[1]), encode(source.shape[2]))
 
 
 def _places(step: Any) -> Places:
@@ -91,12 +95,17 @@ def _view(buffer: Buffer) -> View:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _prepare_step(
-    places: Places, ranges: tl.tensor, moves: tl.tuple, rotary: Rotary, tokens: tl.tensor
+    places: Places,
+    ranges: tl.tensor,
+    key: Move,
+    value: Move,
+    query: Move,
+    rotary: Rotary,
+    tokens: tl.tensor,
+    appends: tl.constexpr,  # whether there are a key and a value; see `Spec.has_bias`
+    rotates: tl.constexpr,  # and the query and the tables
 ) -> None:
-    """One program for some heads of a token.
-
-    `moves` is empty, or has the key's and the value's; and with `rotary`, also the query's.
-    """
+    """One program for some heads of a token."""
     sequence, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
     first = _own(places.leftpad, places.leftpad_stride, sequence, 0)
     length = _own(places.lengths, places.lengths_stride, sequence, decode(places.length))
@@ -104,20 +113,20 @@ def _prepare_step(
     length = tl.where(good, length, 0).to(tl.int32)
     stop = length
 
-    if len(moves) >= 2:
-        stop += decode(moves[0].tokens)
+    if appends:
+        stop += decode(key.tokens)
         place, page_size = length + token, decode(places.page_size)
         is_new, page = good & (place < stop), sequence
         if places.table is not None:
             page = tl.load(table_entries(places, sequence, place // page_size), is_new, other=0)
         is_new &= (page >= 0) & (page < decode(places.pages))
         slot = page, place % page_size
-        _move(moves[0], (sequence, token), slot, is_new, rotary, place, len(moves) == 3)
-        _move(moves[1], (sequence, token), slot, is_new, rotary, place, False)
-    if len(moves) == 3:
-        is_query = good & (token < decode(moves[2].tokens))
+        _move(key, (sequence, token), slot, is_new, rotary, place, rotates)
+        _move(value, (sequence, token), slot, is_new, rotary, place, False)
+    if rotates:
+        is_query = good & (token < decode(query.tokens))
         position = length + token if rotary.queries_advance else length
-        _move(moves[2], (sequence, token), (sequence, token), is_query, rotary, position, True)
+        _move(query, (sequence, token), (sequence, token), is_query, rotary, position, True)
 
     if (token == 0) & (tl.program_id(1) == 0):
         line = ranges + 3 * sequence.to(tl.int64)

@@ -59,7 +59,16 @@ def cache_step(inputs: list[Tensor]) -> Call:
     query, key_cache, value_cache = (x.transpose(1, 2).contiguous() for x in inputs)
     new, table = key_cache[:, :1].clone(), query.new_empty(key_cache.shape[1], query.shape[3] // 2)
     operands = query, key_cache, value_cache, new, new, table, table, torch.zeros(1).int()
-    return partial(flash_attn_with_kvcache, *operands, causal=True)
+    choose = backends.choose
+
+    def on_triton() -> object:
+        """It names no backend, and these tensors are not a GPU's."""
+        backends.choose = lambda backend, problem, also=None: choose("triton", problem, also)
+        output = flash_attn_with_kvcache(*operands, causal=True)
+        backends.choose = choose
+        return output
+
+    return on_triton
 
 
 def cases() -> list[Case]:
@@ -96,9 +105,7 @@ def best_seconds(*calls: Call) -> list[float]:
 
 
 def main() -> None:
-    driver, choose = MockDriver(), backends.choose
-    # As for a GPU's tensors: the step names no backend.
-    backends.choose = lambda backend, problem, also=None: choose("triton", problem, also)
+    driver = MockDriver()
     print("| Call | Launches | fasterattn | Flat kernel | Ratio | Target |")
     print("|---|---|---|---|---|---|")
     for case in cases():

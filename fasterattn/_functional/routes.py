@@ -110,7 +110,7 @@ def run(
 
     problem = describe(query, key, value, **options)
     results = follow(wanted, backends.choose(backend, problem, wanted.beyond_output), problem)
-    if problem.query is query:
+    if problem.query is query:  # so its rank is 4 or more
         return results
     added = tuple(range(4 - max(query.dim(), key.dim(), value.dim())))  # to operands of rank 2 or 3
     return [result.squeeze(added) for result in results] if added else results
