@@ -226,6 +226,6 @@ def _epsilons(problem: Problem) -> float:
     """A dot product of E terms rounds E partial sums, and those errors add as a random walk does.
 
     The difference of two scores then has a deviation of about sqrt(E) / 8 epsilons; and of twice
-    that from a GPU's matrix units, which cut their sums.
+    that from a GPU's matrix units, which cut their sums. The 2 is for TF32's rounded operands.
     """
-    return max(_LEAST_ROUNDING, math.sqrt(problem.query.shape[-1]))
+    return max(_LEAST_ROUNDING, 2 + math.sqrt(problem.query.shape[-1]))

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import math
 import random
 from pathlib import Path
 
 import pytest
 
+from fasterattn._bench import runner
 from fasterattn._bench.runner import Trial
 from fasterattn._bench.timers import CpuTimer
 from fasterattn.cli import main
@@ -20,6 +22,8 @@ SLOW, FAST = (1.25, 2.0, 5.0), (0.8, 2.0, 5.0)
 @pytest.fixture
 def clock(monkeypatch):
     """A function that sets the times of each measurement to come. It returns those left over."""
+    # Or a first call that a busy machine holds up would be timed by the real clock.
+    monkeypatch.setattr(runner, "_LONG_CALL_SECONDS", math.inf)
 
     def play(*runs):
         times = itertools.chain(*runs)

@@ -35,10 +35,8 @@ void add_comparisons(InstructionSet& set, const std::string& type) {
   set.add_function("setp.gt" + type, [](T a, T b) { return a > b; });
   set.add_function("setp.ge" + type, [](T a, T b) { return a >= b; });
   set.add_function("setp.num" + type, [](T a, T b) { return a == a && b == b; });
-  // These hold for NaN.
-  set.add_function("setp.nan" + type, [](T a, T b) { return a != a || b != b; });
+  // This one holds for NaN.
   set.add_function("setp.neu" + type, [](T a, T b) { return a != b; });
-  set.add_function("setp.ltu" + type, [](T a, T b) { return !(a >= b); });
 }
 
 template <class T>
@@ -71,7 +69,6 @@ inline void add_float_instructions(InstructionSet& set) {
   set.add_function("ex2.approx.ftz.f32", [](float a) { return approximate_exp2(a); });
   set.add_function("sqrt.approx.ftz.f32", [](float a) { return std::sqrt(flushed(a)); });
   set.add_function("abs.f32", [](float a) { return std::abs(a); });
-  set.add_function("neg.f32", [](float a) { return -a; });
   set.add_function("max.f32", [](float a, float b) { return larger(a, b); });
   set.add_function("min.f32", [](float a, float b) { return -larger(-a, -b); });
   add_comparisons<float>(set, ".f32");

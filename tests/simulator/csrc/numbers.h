@@ -9,13 +9,19 @@
 
 namespace simulator {
 
+#ifdef __aarch64__
+using Float16 = __fp16;  // g++ has the standard name there only from release 13
+#else
+using Float16 = _Float16;
+#endif
+
 // Each has the bits of a register, and says below which exponent its numbers are subnormal.
 struct Half {
   static constexpr int kLeastExponent = -14;
   uint16_t bits;
 
-  static Half nearest(float x) { return {std::bit_cast<uint16_t>(static_cast<_Float16>(x))}; }
-  operator float() const { return std::bit_cast<_Float16>(bits); }
+  static Half nearest(float x) { return {std::bit_cast<uint16_t>(static_cast<Float16>(x))}; }
+  operator float() const { return std::bit_cast<Float16>(bits); }
 };
 
 struct BFloat {
