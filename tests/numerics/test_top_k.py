@@ -146,6 +146,7 @@ def test_a_packed_sequence_has_the_same_bits_beside_others(target, length, top_k
 @pytest.mark.parametrize("size", [16, 64, 256])
 def test_the_allowance_for_near_ties_covers_the_rounding_of_scores(target, size):
     """With one key, a row's lse is its score. Neighbouring rows stand for two contested keys."""
+    target.require(large=True)
     query, key, value = operands(2000, 1, heads=1, size=size)
     inputs = target.place((query, key, value))
     scores = fasterattn.attention(*inputs, return_lse=True, backend=target.backend)[1].cpu()

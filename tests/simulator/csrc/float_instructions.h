@@ -39,17 +39,20 @@ void add_comparisons(InstructionSet& set, const std::string& type) {
   set.add_function("setp.neu" + type, [](T a, T b) { return a != b; });
 }
 
+template <class T, bool kIfEqual>
+void compare_pairs(const Step& step) {
+  step.for_each_lane([&](int lane) {
+    const auto a = from_register<Pair<T>>(step[2][lane]), b = from_register<Pair<T>>(step[3][lane]);
+    step[0][lane] = (a.low == b.low) == kIfEqual;
+    step[1][lane] = (a.high == b.high) == kIfEqual;
+  });
+}
+
 template <class T>
 void add_16_bit_type(InstructionSet& set, const std::string& type) {
   add_comparisons<T>(set, type);
-  set.add("setp.neu" + type + "x2", 4, [](const Step& step) {
-    step.for_each_lane([&](int lane) {
-      const auto a = from_register<Pair<T>>(step[2][lane]),
-                 b = from_register<Pair<T>>(step[3][lane]);
-      step[0][lane] = a.low != b.low;
-      step[1][lane] = a.high != b.high;
-    });
-  });
+  set.add("setp.eq" + type + "x2", 4, compare_pairs<T, true>);
+  set.add("setp.neu" + type + "x2", 4, compare_pairs<T, false>);
   set.add_function("cvt.f32" + type, [](T a) { return float{a}; });
   set.add_function("cvt.rn" + type + ".f32", [](float a) { return T::nearest(a); });
   set.add_function("cvt.rn" + type + "x2.f32", [](float high, float low) {
