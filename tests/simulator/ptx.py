@@ -58,7 +58,7 @@ def parse(text):
         elif piece["label"]:
             known[piece["label"]] = len(statements)
         elif piece["instruction"]:
-            name, operands = piece["name"], piece["operands"]
+            name, operands = piece["name"].replace("::cta", ""), piece["operands"]  # the default
             if name.startswith("mov.") and "{" in operands:
                 name += ".unpack" if operands.lstrip().startswith("{") else ".pack"
             guard = number(piece["guard"]) if piece["guard"] else _NO_GUARD

@@ -72,6 +72,7 @@ inline void add_float_instructions(InstructionSet& set) {
   set.add_function("ex2.approx.ftz.f32", [](float a) { return approximate_exp2(a); });
   set.add_function("sqrt.approx.ftz.f32", [](float a) { return std::sqrt(flushed(a)); });
   set.add_function("abs.f32", [](float a) { return std::abs(a); });
+  set.add_function("neg.f32", [](float a) { return -a; });
   set.add_function("max.f32", [](float a, float b) { return larger(a, b); });
   set.add_function("min.f32", [](float a, float b) { return -larger(-a, -b); });
   add_comparisons<float>(set, ".f32");

@@ -136,7 +136,7 @@ inline void add_matrix_instructions(InstructionSet& set) {
   set.add("wgmma.wait_group.sync.aligned", 1, wait, Kind::kWarpWide);
   // Here a product is done at once, and sees every earlier write.
   set.add("wgmma.fence.sync.aligned", 0, [](const Step&) {}, Kind::kWarpWide);
-  set.add("fence.proxy.async.shared::cta", 0, [](const Step&) {});
+  set.add("fence.proxy.async.shared", 0, [](const Step&) {});
 }
 
 }  // namespace simulator
