@@ -158,7 +158,9 @@ def _move(
     """This program's heads of one token. `source` and `target` index the first two axes."""
     heads = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
     features = tl.arange(0, move.source.lanes)[None, :]
-    inside = is_wanted & (heads < decode(move.heads)) & (features < move.source.width)
+    # Through a width, since the interpreter of Triton 3.9 cannot spread a lone bool over a mask.
+    is_read = features < tl.where(is_wanted, move.source.width, 0)
+    inside = is_read & (heads < decode(move.heads))
     lines = line_pointers(move.source, source[0], source[1], heads)
     values = _features(move.source, lines, features, inside)
     if rotates:
@@ -171,8 +173,8 @@ def _move(
         turns = features < 2 * pairs
         partners = features + tl.where(is_second, -distance, distance)
         others = _features(move.source, lines, partners, inside & turns).to(tl.float32)
-        cos = _table_row(rotary.cos, position, pair, is_wanted & turns)
-        sin = _table_row(rotary.sin, position, pair, is_wanted & turns)
+        cos = _table_row(rotary.cos, position, pair, is_read & turns)
+        sin = _table_row(rotary.sin, position, pair, is_read & turns)
         turned = values.to(tl.float32) * cos + others * tl.where(is_second, sin, -sin)
         values = tl.where(turns, turned.to(values.dtype), values)
     lines = line_pointers(move.target, target[0], target[1], heads)
