@@ -32,7 +32,8 @@ def launches_of(driver, call):
 
         def place(bits):
             for slot, (tensor, start) in enumerate(zip(tensors, addresses, strict=True)):
-                if 0 <= bits - start < tensor.untyped_storage().nbytes():
+                span = program.Buffer(slot, tensor.dtype, tensor.shape, tensor.stride()).ptr_range()
+                if 0 <= bits - start < span:
                     return slot, bits - start
             return bits
 
