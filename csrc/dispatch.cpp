@@ -105,6 +105,22 @@ void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   (kernels_for(problem.query.dtype, few_rows).*entry)(problem, arguments...);
 }
 
+// Runs `pass` on a copy of the problem; and again, with care, if hidden numbers may have spoiled
+// it.
+template <class Pass>
+void run_until_sound(const Problem& problem, const Pass& pass) {
+  const bool hides_keys = problem.mask || problem.bias || problem.tile_offsets || problem.top_k ||
+                          problem.left != kUnbounded || problem.right != kUnbounded;
+  std::atomic<bool> is_spoiled{false};
+  for (const bool is_careful : {false, true}) {
+    Problem copy = problem;
+    copy.is_careful = is_careful;
+    copy.has_spoiled_sums = &is_spoiled;
+    pass(copy);
+    if (!is_spoiled || !hides_keys) return;
+  }
+}
+
 }  // namespace
 
 const std::vector<std::string>& instruction_sets() {
@@ -131,7 +147,8 @@ void scale_screen_margin(float factor) { screen_margin = factor; }
 
 void forward(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
-  run(&Kernels::forward, problem, results, screen_for(problem));
+  run_until_sound(problem,
+                  [&](Problem& copy) { run(&Kernels::forward, copy, results, screen_for(copy)); });
 }
 
 void top_k_indices(Problem problem, const Results& results) {
@@ -146,10 +163,12 @@ void weights(Problem problem, const Results& results) {
 }
 
 void backward(Problem problem, const Results& results, const Gradients& gradients) {
-  for (const View& sums : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
-    start_from_zero(sums, problem.threads);
-  }
-  run(&Kernels::backward, problem, results, gradients);
+  run_until_sound(problem, [&](Problem& copy) {
+    for (const View& sums : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
+      start_from_zero(sums, copy.threads);
+    }
+    run(&Kernels::backward, copy, results, gradients);
+  });
 }
 
 double saturate(Dtype dtype, int threads, Index steps) {

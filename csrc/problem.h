@@ -1,6 +1,7 @@
 // What one attention call consists of. Mirrors Python's Problem, which is validated already.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -79,6 +80,9 @@ struct Problem {
   int threads = 1;
   bool may_screen = false;  // whether the processor and the options let top-k use a screen
   float screen_margin = 1;  // for tests: the share of its proven margin that the screen allows
+  // See kernel/careful_sums.h.
+  bool is_careful = false;
+  std::atomic<bool>* has_spoiled_sums = nullptr;
 
   Index heads() const { return query.size[1]; }
   Index key_heads() const { return key.size[1]; }

@@ -53,6 +53,7 @@ class BackwardWorker {
         });
     for (int s = 0; s < block.count; ++s) {
       if (!strips_[s].started) continue;
+      report_unless_finite(problem_, strips_[s].query_grads, block.strips[s].rows(), features_);
       block.strips[s].for_each_row([&](int r, Index head, Index row) {
         add_row(strips_[s].query_grads[r], scale_, features_,
                 query_row<Real>(gradients_.query, block.strips[s], head, row));
@@ -92,6 +93,8 @@ class BackwardWorker {
 
   void leave(const Strip& strip, Index column) {
     const Sequence& sequence = strip.sequence;
+    report_unless_finite(problem_, key_grads_, sequence.keys_in(column), features_);
+    report_unless_finite(problem_, value_grads_, sequence.keys_in(column), value_features_);
     for (int j = 0; j < sequence.keys_in(column); ++j) {
       const Index key = sequence.key_start + column * kTile + j;
       add_row(key_grads_[j], scale_, features_,
@@ -108,6 +111,7 @@ class BackwardWorker {
     if (gradients_.bias) prefetcher_.request_scores(gradients_.bias, strip, tile.column);
     const bool sparse =
         !kPaired && !bits.full && bits.population() * kSparseRatio < bits.count * kTile;
+    if (problem_.is_careful) clear_hidden_bits(weights_, bits);
 
     if (sparse) {
       with_operand_type(problem_.value.dtype, [&](auto element) {
@@ -122,13 +126,15 @@ class BackwardWorker {
     } else {
       differentiate_softmax<false>(held, tile.column * kTile, bits.count);
     }
+    // A row that is NaN has that for the weights of its hidden keys too.
+    if (problem_.is_careful) Scorer::hide(bits, weights_, 0);
     if (gradients_.bias) add_bias_grads(strip, tile.column);
     if (softcap_derivative_.data) differentiate_softcap(bits.count);
 
     const auto add = [&](Scalars weights, Matrix rows, Index width, const TileBits& seen,
                          Matrix sums) {
       if (sparse) return sparse_weighted_sums(weights, rows, width, seen, sums);
-      weighted_sums<Update::kAdd>(weights, rows, width, seen, sums, prefetcher_);
+      sums_.add<Update::kAdd>(weights, rows, width, seen, sums, prefetcher_);
     };
     const TileBits by_key = bits.transposed(strip.sequence.keys_in(tile.column));
     add(flipped(pairs_.down_columns(weights_, bits.count)), held.stacked_output_grads,
@@ -142,13 +148,7 @@ class BackwardWorker {
   // False if the tile has no key left.
   bool keep_top_k(const StripGradient& held, TileBits& bits) const {
     for (int r = 0; r < bits.count; ++r) {
-      std::uint64_t kept = 0;
-      FASTERATTN_UNROLL
-      for (int at = 0; at < kTile; at += kLanes) {
-        const LaneBits reach = not_below(load(weights_[r] + at), splat(held.threshold[r]));
-        kept |= std::uint64_t{reach} << at;
-      }
-      bits.rows[r] &= held.unsaved >> r & 1 ? kept : 0;
+      bits.rows[r] &= held.unsaved >> r & 1 ? keys_that_reach(weights_[r], held.threshold[r]) : 0;
     }
     bits.full = false;
     Scorer::hide(bits, weights_);
@@ -223,6 +223,7 @@ class BackwardWorker {
   Prefetcher prefetcher_{problem_};
   Scorer scorer_{problem_, scratch_, prefetcher_};
   FaintTiles faint_{problem_, scratch_};
+  const CarefulSums sums_{problem_, scratch_, larger(features_, value_features_)};
   StackedTile keys_{scratch_, features_};
   DottedTile values_{scratch_, value_features_};
   const Matrix outputs_ = take_matrix(scratch_, rows_, value_features_);

@@ -1,6 +1,7 @@
 // The dense forward pass: for each visible tile, score, update the softmax, add the values.
 #pragma once
 
+#include "kernel/careful_sums.h"
 #include "kernel/dropout.h"
 #include "kernel/faint_tiles.h"
 #include "kernel/scores.h"
@@ -22,6 +23,7 @@ inline BlockShape block_that_fits(Index reals_per_row) {
 inline void write_output(const Problem& problem, const Results& results, const Strip& strip,
                          const RunningSoftmax& softmax) {
   const Real keep_scale = Dropout::keep_scale(problem);
+  report_unless_finite(problem, softmax.sums, strip.rows(), problem.value_features());
   strip.for_each_row([&](int r, Index head, Index row) {
     const Real factor =
         finish_row(problem, results, strip, head, row, {softmax.row_max[r], softmax.row_sum[r]});
@@ -79,8 +81,9 @@ class DenseWorker {
             values_.load(values, block.count == 1 && first.rows() <= kProductRows);
             prefetch_past(column, block, task);
           },
-          [&](int s, const VisibleTile& tile, const TileBits& bits) {
+          [&](int s, const VisibleTile& tile, TileBits& bits) {
             scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
+            if (problem_.is_careful) clear_hidden_bits(weights_, bits);
             accumulate(softmax(s), dropouts_[s], tile.column * kTile, bits);
           },
           [](Index) {}, is_wanted);
@@ -133,8 +136,8 @@ class DenseWorker {
     for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
       dropout.apply_to_operand(r, first_key, weights_[r]);
     }
-    weighted_sums<Update::kRescale>(as_is(weights_), values_.rows(), problem_.value_features(),
-                                    bits, softmax.sums, prefetcher_, rescale);
+    sums_.add<Update::kRescale>(as_is(weights_), values_.rows(), problem_.value_features(), bits,
+                                softmax.sums, prefetcher_, rescale);
   }
 
   const Problem& problem_;
@@ -146,6 +149,7 @@ class DenseWorker {
   Prefetcher prefetcher_{problem_};
   const RunningSoftmax softmaxes_;
   FaintTiles faint_{problem_, scratch_};
+  const CarefulSums sums_{problem_, scratch_, problem_.value_features()};
   Scorer scorer_;
   StackedTile values_;
   const Matrix weights_;

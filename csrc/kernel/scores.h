@@ -104,12 +104,12 @@ class Scorer {
     if (!bits.full) hide(bits, scores);
   }
 
-  static void hide(const TileBits& bits, Matrix scores) {
+  static void hide(const TileBits& bits, Matrix scores, Real hidden = -kInfinity) {
     for (int r = 0; r < bits.count; ++r) {
       FASTERATTN_UNROLL
       for (int at = 0; at < kTile; at += kLanes) {
         const auto seen = static_cast<LaneBits>(bits.rows[r] >> at);
-        store(scores[r] + at, select(seen, load(scores[r] + at), splat(-kInfinity)));
+        store(scores[r] + at, select(seen, load(scores[r] + at), splat(hidden)));
       }
     }
   }

@@ -1,6 +1,7 @@
 // The forward pass of top-k and of indices: choose each row's keys, then attend to those alone.
 #pragma once
 
+#include "kernel/careful_sums.h"
 #include "kernel/dropout.h"
 #include "kernel/key_choice.h"
 #include "kernel/softmax.h"
@@ -106,6 +107,9 @@ class TopKWorker {
  private:
   void weigh_crowded_row(const Strip& strip, int r, Index head, Index row, Real threshold) {
     const ScoreRow whole = chooser_.whole_row(r);
+    for (Index tile = 0; tile < whole.tiles && problem_.is_careful; ++tile) {
+      kept_[tile * kTile + r] = keys_that_reach(whole.scores + tile * kTile, threshold);
+    }
     factors_[r] = finish_row(problem_, results_, strip, head, row,
                              exponentiate_row(whole.scores, whole.length(), threshold));
     for (Index tile = 0; tile < whole.tiles && problem_.dropout_p != 0; ++tile) {
@@ -126,15 +130,17 @@ class TopKWorker {
       }
       TileBits bits{{}, strip.rows(), false};
       for (int r = 0; r < bits.count; ++r) {
-        bits.rows[r] = crowded_rows_ >> r & 1 ? keys_before(values.count) : 0;
+        if (!(crowded_rows_ >> r & 1)) continue;
+        bits.rows[r] = problem_.is_careful ? kept_[tile * kTile + r] : keys_before(values.count);
       }
       values_.load(values, false);
       const Matrix weights{first.scores + tile * kTile, stride};
-      weighted_sums<Update::kAdd>(as_is(paired_weights_.along_rows(weights, bits.count)),
+      products_.add<Update::kAdd>(as_is(paired_weights_.along_rows(weights, bits.count)),
                                   values_.rows(), width, bits, sums_, prefetcher_);
     }
     strip.for_each_row([&](int r, Index head, Index row) {
       if (!(crowded_rows_ >> r & 1)) return;
+      report_unless_finite(problem_, {sums_[r], 0}, 1, width);
       store_row(sums_[r], factors_[r] * Dropout::keep_scale(problem_), width, results_.output.dtype,
                 query_row(results_.output, strip, head, row));
     });
@@ -151,6 +157,10 @@ class TopKWorker {
   StackedTile values_;
   const Pairs paired_weights_;
   const Matrix sums_;
+  const CarefulSums products_{problem_, scratch_, problem_.value_features()};
+  // In a careful pass, for each tile, the keys that each crowded row keeps.
+  std::uint64_t* const kept_ =
+      scratch_.take<std::uint64_t>(problem_.is_careful ? round_up(problem_.keys(), kTile) : 0);
   std::uint64_t crowded_rows_ = 0;
   Real factors_[kTile];
 };

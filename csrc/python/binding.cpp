@@ -96,17 +96,8 @@ void run_backward(const py::tuple& fields, py::handle output, py::handle statist
   backward(problem, results, gradients);
 }
 
-// Whether each entry of `given` that `expected` has too is that very object.
-bool all_are(const py::dict& given, const py::dict& expected) {
-  for (const auto [name, object] : given) {
-    const PyObject* wanted = PyDict_GetItem(expected.ptr(), name.ptr());
-    if (wanted && wanted != object.ptr()) return false;
-  }
-  return true;
-}
-
 double run_saturate(py::handle like, int threads, Index steps) {
-  return saturate(dtype_of(like).dtype, threads, steps);
+  return saturate(view_of(like).dtype, threads, steps);
 }
 
 }  // namespace
@@ -118,12 +109,10 @@ PYBIND11_MODULE(_C, module) {
   module.attr("OPENMP") = built_with_openmp();
   module.attr("COMPILER") = __VERSION__;
   module.def("forward", run_forward<forward>);
-  module.def("forward_if_simple", forward_if_simple);
+  if (PyModule_AddFunctions(module.ptr(), short_cuts) != 0) throw py::error_already_set();
   module.def("top_k_indices", run_forward<top_k_indices>);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
-  module.def("backward_if_simple", backward_if_simple);
-  module.def("all_are", all_are);
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);

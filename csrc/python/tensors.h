@@ -1,46 +1,43 @@
-// Reads torch tensors through their Python methods, so that the extension links no part of torch
-// and one binary serves every torch release. For binding.cpp alone.
+// Reads torch tensors through DLPack and Python, so that the extension links no part of torch and
+// one binary serves every torch release. For binding.cpp alone.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
+#include <optional>
+
 #include "problem.h"
+#include "python/dlpack.h"
 
 namespace fasterattn {
 namespace {
 
 namespace py = pybind11;
 
-struct KnownDtype {
-  const char* name;
-  Dtype dtype;
-  PyObject* object = nullptr;
-};
-
 // Looked up once, at import, and kept for the life of the process.
-KnownDtype known_dtypes[] = {{"float32", Dtype::kFloat32}, {"bfloat16", Dtype::kBFloat16},
-                             {"float16", Dtype::kFloat16}, {"float64", Dtype::kFloat64},
-                             {"bool", Dtype::kBool},       {"int32", Dtype::kInt32},
-                             {"int64", Dtype::kInt64}};
-PyObject *data_ptr_name, *dtype_name, *shape_name, *stride_name, *is_neg_name, *is_cpu_name,
-    *requires_grad_name, *new_empty_name, *empty_like;
+PyObject *data_ptr_name, *is_neg_name, *requires_grad_name, *new_empty_name, *empty_like,
+    *is_grad_enabled, *get_num_threads;
 PyTypeObject *tensor_type, *parameter_type;
+const dlpack::Exchange* exchange;
 
 void look_up_torch() {
   const py::module_ torch = py::module_::import("torch");
   const auto keep = [](py::object object) { return object.release().ptr(); };
-  for (KnownDtype& known : known_dtypes) known.object = keep(torch.attr(known.name));
   empty_like = keep(torch.attr("empty_like"));
+  is_grad_enabled = keep(torch.attr("is_grad_enabled"));
+  get_num_threads = keep(torch.attr("get_num_threads"));
   tensor_type = reinterpret_cast<PyTypeObject*>(keep(torch.attr("Tensor")));
   parameter_type = reinterpret_cast<PyTypeObject*>(keep(torch.attr("nn").attr("Parameter")));
   data_ptr_name = PyUnicode_InternFromString("data_ptr");
-  dtype_name = PyUnicode_InternFromString("dtype");
-  shape_name = PyUnicode_InternFromString("shape");
-  stride_name = PyUnicode_InternFromString("stride");
   is_neg_name = PyUnicode_InternFromString("is_neg");
-  is_cpu_name = PyUnicode_InternFromString("is_cpu");
   new_empty_name = PyUnicode_InternFromString("new_empty");
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
+  const py::capsule capsule = torch.attr("Tensor").attr("__dlpack_c_exchange_api__");
+  exchange = capsule.get_pointer<dlpack::Exchange>();
+  if (exchange->major_version != dlpack::kMajorVersion || !exchange->describe) {
+    throw py::import_error("this torch does not describe tensors in version 1 of DLPack");
+  }
 }
 
 py::object owned(PyObject* result) {
@@ -48,39 +45,51 @@ py::object owned(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
-const KnownDtype& dtype_of(py::handle tensor) {
-  const py::object dtype = owned(PyObject_GetAttr(tensor.ptr(), dtype_name));
-  for (const KnownDtype& known : known_dtypes) {
-    if (known.object == dtype.ptr()) return known;
+std::optional<Dtype> dtype_of(const dlpack::Tensor& tensor) {
+  constexpr std::pair<dlpack::Kind, Dtype> kKnown[] = {
+      {dlpack::kFloat, Dtype::kFloat32}, {dlpack::kBFloat, Dtype::kBFloat16},
+      {dlpack::kFloat, Dtype::kFloat16}, {dlpack::kFloat, Dtype::kFloat64},
+      {dlpack::kBool, Dtype::kBool},     {dlpack::kInt, Dtype::kInt32},
+      {dlpack::kInt, Dtype::kInt64}};
+  for (const auto& [kind, dtype] : kKnown) {
+    if (kind == tensor.kind && 8 * bytes_of(dtype) == tensor.bits) return dtype;
   }
-  throw py::type_error("no kernel reads " + std::string(py::str(dtype)));
+  return {};
 }
 
-View view_of(py::handle tensor, std::size_t* rank = nullptr) {
+// Why the kernels cannot read the tensor; or null, with `view` and `rank` filled in.
+const char* read_view(py::handle tensor, View& view, int& rank) {
+  dlpack::Tensor given;
+  if (exchange->describe(tensor.ptr(), &given) != 0) {
+    PyErr_Clear();
+    return "the kernels take strided tensors with memory of their own";
+  }
+  const std::optional<Dtype> dtype = dtype_of(given);
+  if (!dtype || given.rank > 4 || given.device_type != dlpack::kCpu) {
+    return "the kernels take CPU tensors of rank 4 or less, of bools, floats, int32 or int64";
+  }
+  view.dtype = *dtype;
+  rank = given.rank;
+  std::copy_n(given.sizes, rank, view.size);
+  if (std::count(view.size, view.size + rank, 0)) return nullptr;
+  if (!given.data) return "a tensor has elements but no memory; was its storage freed?";
+  view.data = given.data + given.byte_offset;
+  for (int axis = 0; axis < rank; ++axis) {
+    view.stride[axis] = view.size[axis] == 1 ? 0 : given.strides[axis] * bytes_of(*dtype);
+  }
+  return nullptr;
+}
+
+View view_of(py::handle tensor) {
   View view;
+  int rank;
   if (tensor.is_none()) return view;
-  const KnownDtype& known = dtype_of(tensor);
-  const py::tuple shape = owned(PyObject_GetAttr(tensor.ptr(), shape_name));
-  const py::tuple strides = owned(PyObject_CallMethodNoArgs(tensor.ptr(), stride_name));
-  const py::object address = owned(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_name));
-  if (shape.size() > 4) throw py::value_error("the kernels take tensors of rank 4 or less");
-  view.data = static_cast<char*>(PyLong_AsVoidPtr(address.ptr()));
-  view.dtype = known.dtype;
-  if (rank) *rank = shape.size();
-  bool empty = false;
-  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    view.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
-    const Index stride = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), axis));
-    view.stride[axis] = view.size[axis] == 1 ? 0 : stride * bytes_of(known.dtype);
-    empty |= view.size[axis] == 0;
-  }
-  if (empty) {
-    view.data = nullptr;
-    for (Index& stride : view.stride) stride = 0;
-  } else if (!view.data) {
-    throw py::value_error("a tensor has elements but no memory; was its storage freed?");
-  }
+  if (const char* refusal = read_view(tensor, view, rank)) throw py::value_error(refusal);
   return view;
+}
+
+int thread_count() {
+  return static_cast<int>(PyLong_AsLong(owned(PyObject_CallNoArgs(get_num_threads)).ptr()));
 }
 
 bool is_true(py::handle tensor, PyObject* attribute) {
