@@ -7,8 +7,8 @@ import torch
 from torch.nn import Module
 
 from fasterattn import layers, nn
-from fasterattn._adapters import wrappers
-from fasterattn._core import checks
+from fasterattn._adapters import witness, wrappers
+from fasterattn._core.settings import Settings
 
 Model = TypeVar("Model", bound=Module)
 
@@ -16,8 +16,6 @@ _TORCHS = torch.nn.MultiheadAttention
 _OURS = (nn.MultiheadAttention, layers.MultiHeadAttention)
 _BEFORE = "_fasterattn_before"  # on a module: the first values of the attributes that `convert` set
 _OR_ACTIVATE = "use fasterattn.activate() if it calls scaled_dot_product_attention"
-_IN_WEIGHTS = ("in_proj_weight", "q_proj_weight")
-_ATTENDING = ("scaled_dot_product_attention", "softmax")
 
 
 def convert(model: Model, *, top_k: int | None = None) -> Model:
@@ -31,23 +29,23 @@ def convert(model: Model, *, top_k: int | None = None) -> Model:
         `model`.
     """
     _check_model(model)
-    top_k = None if top_k is None else checks.count("top_k", top_k, 1)
+    settings = Settings(top_k).checked()
 
     verdicts = {module: _obstacle(module) for module in model.modules() if _is_attention(module)}
     verdicts |= _bypassed(model)
     attentions = {module for module, obstacle in verdicts.items() if obstacle is None}
     obstacles = {obstacle for obstacle in verdicts.values() if obstacle is not None}
-    pretrained: list[Any] = []
-    pretrained_layers: list[Module] = []
+    pretrained: list[Module] = []
+    doubtful = [module for module in attentions if _has_other_forward(module)]
     if _uses_transformers(model):
-        from fasterattn.huggingface import _finding, _switching
+        from fasterattn.huggingface import _adoption, _finding
 
         found = _finding.find(model)
-        pretrained, pretrained_layers = found.models, found.layers
+        pretrained, doubtful = found.parts, doubtful + found.doubtful
         obstacles |= found.obstacles
 
     name, reasons = type(model).__name__, "; ".join(sorted(obstacles))
-    if not (attentions or pretrained or pretrained_layers):
+    if not (attentions or pretrained):
         reasons = reasons or (
             "it holds no torch.nn.MultiheadAttention, fasterattn.layers attention or Hugging Face "
             f"attention ({_OR_ACTIVATE})"
@@ -56,17 +54,20 @@ def convert(model: Model, *, top_k: int | None = None) -> Model:
     if obstacles:
         warnings.warn(f"some attention in {name} is not converted: {reasons}", stacklevel=2)
 
-    for submodel in pretrained:
-        _switching.switch(submodel, top_k)
-    for layer in pretrained_layers:
-        _switching.select(layer, top_k)
+    for part in pretrained:
+        _adoption.switch(part, settings)
     for encoder in _encoders(model, attentions):
-        _recall_if_released(encoder)
         _overwrite(encoder, "use_nested_tensor", False)  # it pays only in torch's own fused layer
     for module in attentions:
-        _overwrite(module, "top_k", top_k)
+        for setting, value in settings._asdict().items():
+            _overwrite(module, setting, value)
         if isinstance(module, _TORCHS):
             nn._adopt(module)
+    for module in doubtful:
+        witness.watch(module)
+    for parent, child in _parents(model):
+        if child in attentions and not type(parent).__module__.startswith("torch.nn."):
+            witness.watch_parent(parent, child)
     return model
 
 
@@ -80,7 +81,7 @@ def revert(model: Model) -> Model:
     """
     _check_model(model)
     adopted = {module for module in model.modules() if _is_adopted(module)}
-    pinned = (wrappers.pins_forward_of(module, nn.MultiheadAttention) for module in adopted)
+    pinned = (not wrappers.follows_its_class(module) for module in adopted)
     pairs = [(parent, child) for parent, child in _parents(model) if child in adopted]
     kept = (wrappers.keeps_forward_of(*pair, nn.MultiheadAttention) for pair in pairs)
     if any(pinned) or any(kept):
@@ -89,14 +90,13 @@ def revert(model: Model) -> Model:
             "MultiheadAttention (remove the wrapper, revert, and wrap again)"
         )
     if _uses_transformers(model):
-        from fasterattn.huggingface import _switching
+        from fasterattn.huggingface import _adoption
 
-        for submodel in _switching.find_switched(model):
-            _switching.switch_back(submodel, model)
+        for submodel in _adoption.models_to_revert(model):
+            _adoption.switch_back(submodel)
 
-    for encoder in _encoders(model, adopted):
-        _recall_if_released(encoder)
     for module in model.modules():
+        witness.stop(module)
         vars(module).update(vars(module).pop(_BEFORE, {}))
     for module in adopted:
         nn._hand_back(module)
@@ -136,45 +136,40 @@ def _obstacle(module: Module) -> str | None:
     name = type(module).__name__
     if isinstance(module, torch.jit.ScriptModule):
         return f"{module.original_name} is TorchScript (convert the model that it was made from)"
+    if isinstance(module, _OURS) and not wrappers.runs_another_module(module):
+        return None
     if isinstance(module, _OURS):
-        if "top_k" in wrappers.names_read(module):
-            return None
         return f"{name} has a forward that does not call fasterattn's (call it, or {_OR_ACTIVATE})"
-    if _TORCHS.forward.__globals__["__name__"] != _TORCHS.__module__:
+    forward = _TORCHS.forward
+    if hasattr(forward, "__wrapped__") or forward.__module__ != _TORCHS.__module__:
         return f"torch.nn.MultiheadAttention.forward is patched (undo that, or {_OR_ACTIVATE})"
-    if not wrappers.runs_forward_of(module, _TORCHS):
-        return (
-            f"{name} has a forward that does not call torch's (convert the model before it is "
-            f"patched or quantised, or {_OR_ACTIVATE})"
-        )
     if subclass := wrappers.written_subclass(type(module), _TORCHS):
         return (
             f"{subclass.__name__} subclasses torch.nn.MultiheadAttention (derive it from "
-            "fasterattn.nn.MultiheadAttention; if it is a library's, use fasterattn.activate())"
+            "fasterattn.nn.MultiheadAttention; if it is a library's, convert the model before it "
+            "is patched or quantised, or use fasterattn.activate())"
         )
-    if wrappers.pins_forward_of(module, _TORCHS):
-        return f"a wrapper holds the forward of {name} (convert the model before it is wrapped)"
+    if not wrappers.follows_its_class(module):
+        return (
+            f"{name} has a forward that does not call torch's, or holds it out of reach (convert "
+            f"the model before it is wrapped, or {_OR_ACTIVATE})"
+        )
     return None
 
 
+def _has_other_forward(module: Module) -> bool:
+    own = (_TORCHS.forward, *(cls.forward for cls in _OURS))
+    return "forward" in vars(module) or type(module).forward not in own
+
+
 def _bypassed(model: Module) -> dict[Module, str]:
-    """The modules whose parent goes to torch's attention itself, and what to do about it."""
+    """The modules whose parent holds torch's forward of them, and what to do about it."""
     return {
         child: f"{type(parent).__name__} goes round its {type(child).__name__} (call the module "
         "itself, or use fasterattn.activate() if the parent calls torch's attention)"
         for parent, child in _parents(model)
-        if wrappers.keeps_forward_of(parent, child, _TORCHS) or _attends_itself(parent)
+        if wrappers.keeps_forward_of(parent, child, _TORCHS)
     }
-
-
-def _attends_itself(parent: Module) -> bool:
-    """Reading a child's weights is not enough: peft's wrapper does, and then calls the child."""
-    names = wrappers.names_read(parent)
-    return (
-        "multi_head_attention_forward" in names
-        or wrappers.pins_forward_of(parent, _TORCHS)
-        or not (names.isdisjoint(_IN_WEIGHTS) or names.isdisjoint(_ATTENDING))
-    )
 
 
 def _parents(model: Module) -> list[tuple[Module, Module]]:
@@ -196,14 +191,3 @@ def _overwrite(module: Module, name: str, value: object) -> None:
     attributes = vars(module)
     attributes[_BEFORE] = {name: attributes.get(name), **attributes.get(_BEFORE, {})}
     attributes[name] = value
-
-
-def _recall_if_released(encoder: torch.nn.TransformerEncoder) -> None:
-    """0.1.0 turned nesting off and kept no record, so ask torch what it would have chosen."""
-    layer = encoder.layers[0]
-    is_converted = any(_is_adopted(x) and _BEFORE not in vars(x) for x in layer.modules())
-    if is_converted and _BEFORE not in vars(encoder):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "enable_nested_tensor is True")
-            fresh = torch.nn.TransformerEncoder(layer, 0, None, encoder.enable_nested_tensor)
-        vars(encoder)[_BEFORE] = {"use_nested_tensor": fresh.use_nested_tensor}

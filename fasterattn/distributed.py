@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from fasterattn import backends
 from fasterattn._core import checks
+from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import Window, attention
 from fasterattn._functional.normalise import autocast, describe
 
@@ -58,7 +59,7 @@ def sequence_parallel_attention(
     if rank < 0:
         raise ValueError("group does not include this process")
     options: dict[str, Any] = {
-        "causal": causal, "window": window, "top_k": top_k,
+        "causal": causal, "window": window, **Settings(top_k)._asdict(),
         "scale": scale, "softcap": softcap, "dropout_p": dropout_p,
     }  # fmt: skip
     notes = _share(_note(query, key, value, options, backend), group)
@@ -96,7 +97,7 @@ def _note(
         "the number of query heads": query.shape[-3],
         "the dtype": str(problem.query.dtype),
         "the visible range (causal and window)": [problem.left, problem.right],
-        "top_k": problem.top_k,
+        **Settings.of(problem)._asdict(),
         "scale": problem.scale,
         "softcap": problem.softcap,
         "dropout_p": dropout_p,

@@ -4,13 +4,18 @@ Inputs are `[B, L, d_model]`. Masks have any dtype: 0 hides a key and anything e
 mask is `[L, S]`, a 3-D mask is `[B, L, S]` and a 4-D mask is `[B, H, L, S]`; any size may be 1.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from fasterattn._adapters import witness
 from fasterattn._adapters.common import require
 from fasterattn._adapters.textbook import visible_keys
 from fasterattn._core import checks
 from fasterattn._core.fx import leaf
+from fasterattn._core.recomputation import as_in_first_run
+from fasterattn._core.settings import Settings
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.attention import attention
 
@@ -73,6 +78,8 @@ class MultiHeadAttention(nn.Module):
         causal: Hide later tokens in self-attention. It does not apply to calls with `memory`.
     """
 
+    top_k: int | None
+
     def __init__(
         self,
         d_model: int,
@@ -85,14 +92,16 @@ class MultiHeadAttention(nn.Module):
         super().__init__()
         self.attention = SelfAttention(d_model, num_heads)
         self.linear = nn.Linear(d_model, d_model)
-        self.top_k = None if top_k is None else checks.count("top_k", top_k, 1)
+        vars(self).update(Settings(top_k).checked()._asdict())
         self.backend = backend
         self.causal = checks.flag("causal", causal)
 
     def forward(self, x: Tensor, mask: Mask = None, *, memory: Tensor | None = None) -> Tensor:
         """`memory`, `[B, S, d_model]`, supplies the keys and values in place of `x`."""
         query, key, value = self.attention(x, memory)
-        output = _attend(query, key, value, mask, memory, self.causal, self.top_k, self.backend)
+        witness.attends(self)
+        options = as_in_first_run(self, Settings.of(self))._asdict() | {"backend": self.backend}
+        output = _attend(query, key, value, mask, memory, self.causal, options)
         return self.linear(output.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
@@ -155,11 +164,10 @@ class _Layer(nn.Module):
         causal: bool = False,
     ) -> None:
         super().__init__()
-        self.self_attn = MultiHeadAttention(
-            d_model, num_heads, top_k=top_k, backend=backend, causal=causal
-        )
+        options: dict[str, Any] = Settings(top_k)._asdict() | {"backend": backend}
+        self.self_attn = MultiHeadAttention(d_model, num_heads, causal=causal, **options)
         if self.has_cross_attention:
-            self.cross_attn = MultiHeadAttention(d_model, num_heads, top_k=top_k, backend=backend)
+            self.cross_attn = MultiHeadAttention(d_model, num_heads, **options)
         self.feed_forward = FeedForward(d_model, d_ff)
         self.norm1 = LayerNorm(d_model)
         self.norm2 = LayerNorm(d_model)
@@ -245,14 +253,13 @@ def _attend(
     mask: Mask,
     memory: Tensor | None,
     causal: bool,
-    top_k: int | None,
-    backend: str | None,
+    options: dict[str, Any],
 ) -> Tensor:
     mask = visible_keys("mask", mask)
     if isinstance(mask, Tensor) and mask.dim() == 3:
         mask = mask[:, None]
     causal = causal and memory is None
-    return attention(query, key, value, mask=mask, causal=causal, top_k=top_k, backend=backend)
+    return attention(query, key, value, mask=mask, causal=causal, **options)
 
 
 @torch.fx.wrap

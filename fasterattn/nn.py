@@ -5,14 +5,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fasterattn._adapters import multi_head, wrappers
-from fasterattn._core import checks
-from fasterattn._core.torch_internals import has_pre_hook, remove_pre_hook
+from fasterattn._adapters import multi_head, witness, wrappers
+from fasterattn._core.recomputation import as_in_first_run
+from fasterattn._core.settings import EXACT, Settings
+from fasterattn._core.torch_internals import has_pre_hook, remove_hooks
 
 __all__ = ["MultiheadAttention"]
 
 # torch.fx keeps a module whole, as one node, if the instance's `__module__` is within torch.nn.
 _LEAF_FOR_FX = {"__module__": torch.nn.MultiheadAttention.__module__}
+_IN_WEIGHTS = ("in_proj_weight", "q_proj_weight")
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -38,7 +40,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     """
 
     top_k: int | None
-    _was_torchs = True  # `convert` made it. Pickles of 0.1.0 do not say, and count as converted.
+    _was_torchs = True  # `convert` made it. A pickle that does not say counts as converted.
 
     def __init__(
         self,
@@ -60,12 +62,17 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn,
             kdim, vdim, batch_first, device, dtype,
         )  # fmt: skip
-        self.top_k = None if top_k is None else checks.count("top_k", top_k, 1)
+        vars(self).update(Settings(top_k).checked()._asdict())
         self._was_torchs = False
         _adopt(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({**state, **_LEAF_FOR_FX})
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _IN_WEIGHTS:
+            witness.reads_weights(self)
+        return super().__getattr__(name)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise TypeError(
@@ -89,6 +96,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if not (query is key is value and key_padding_mask is None and attn_mask is None):
                 raise ValueError("a nested query must also be the key and the value, with no masks")
             return self._forward_nested(query, need_weights, average_attn_weights, is_causal)
+        witness.attends(self)
         stacked = self.in_proj_weight
         in_weights = (
             (stacked,)
@@ -98,7 +106,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         layer = multi_head.Layer(
             self.num_heads, in_weights, self.in_proj_bias, self.out_proj.weight, self.out_proj.bias,
             self.bias_k, self.bias_v, self.add_zero_attn, self.dropout if self.training else 0.0,
-            self.top_k, self.batch_first,
+            as_in_first_run(self, Settings.of(self)), self.batch_first,
         )  # fmt: skip
         return multi_head.forward(
             layer, query, key, value, key_padding_mask,
@@ -107,7 +115,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def merge_masks(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, int | None]:
         """As torch's. `TransformerEncoderLayer` calls it on the way to its own kernel."""
-        if self.top_k is not None and not has_pre_hook(self, _bar_fast_path):
+        if Settings.of(self) != EXACT and not has_pre_hook(self, _bar_fast_path):
             raise ValueError(
                 "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
                 f"would ignore its top_k; call fasterattn.convert(model, top_k={self.top_k}) again"
@@ -151,9 +159,9 @@ def _adopt(module: torch.nn.Module) -> None:
 def _hand_back(module: torch.nn.Module) -> None:
     """Undoes `_adopt`."""
     wrappers.swap_base(module, MultiheadAttention, torch.nn.MultiheadAttention)
-    remove_pre_hook(module, _bar_fast_path)
-    for name in ("top_k", *_LEAF_FOR_FX):
-        del vars(module)[name]
+    remove_hooks(module, _bar_fast_path)
+    for name in (*Settings._fields, *_LEAF_FOR_FX):
+        vars(module).pop(name, None)
 
 
 def _bar_fast_path(module: torch.nn.Module, inputs: Any) -> None:

@@ -97,9 +97,6 @@ def backward(
     with_bias_grad: bool,
 ) -> Gradients:
     output, residual, statistics = saved
-    if residual is None and problem.query.dtype is not torch.float32:
-        # A graph that was traced before the operator took a residual passes none.
-        output, residual, statistics = cast(Saved, forward(problem, True)[1])
     bias = problem.bias if with_bias_grad else None
     query, key, value = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if not statistics.numel() or not key.shape[2]:

@@ -128,17 +128,12 @@ def kernel_calls(monkeypatch):
     for name in ("forward", "backward", "weights", "top_k_indices"):
         spy_on(name)
 
-    def spy_on_simple(query, key, value, options, function=cpu.forward_if_simple):
-        if (output := function(query, key, value, options)) is not None:
-            calls.append(("forward", describe(query, key, value, **options)))
+    def spy_on_short_cut(*given, function=cpu.forward_if_simple):
+        if (output := function(*given)) is not None:
+            names = "mask", "bias", "causal", "query_offset", "scale"
+            options = dict(zip(names, given[3:], strict=True))
+            calls.append(("forward", describe(*given[:3], **options)))
         return output
 
-    def spy_on_simple_backward(tensors, numbers, output_grad, function=cpu.backward_if_simple):
-        if (grads := function(tensors, numbers, output_grad)) is not None:
-            options = dict(zip(cpu.SIMPLE_OPTIONS, (*tensors[3:5], *numbers), strict=False))
-            calls.append(("backward", describe(*tensors[:3], **options)))
-        return grads
-
-    monkeypatch.setattr(cpu, "forward_if_simple", spy_on_simple)
-    monkeypatch.setattr(cpu, "backward_if_simple", spy_on_simple_backward)
+    monkeypatch.setattr(cpu, "forward_if_simple", spy_on_short_cut)
     return calls

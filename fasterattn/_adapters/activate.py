@@ -1,135 +1,108 @@
-"""Sends the whole process's calls of torch's own attention to fasterattn's kernels."""
+"""Sends calls of torch's own attention to fasterattn's kernels, until a block ends or for good."""
 
 import contextlib
 import threading
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from fasterattn._adapters import multi_head, overrides, sdpa
-from fasterattn._core import checks
-from fasterattn._core.fx import leaf
+from fasterattn._adapters import redirection
+from fasterattn._adapters.redirection import Choice
+from fasterattn._core import torch_internals
+from fasterattn._core.settings import EXACT, Settings
 
 _NAME = "fasterattn"
 
-
-class _State(NamedTuple):
-    is_active: bool = False
-    top_k: int | None = None
-
-
 _lock = threading.RLock()
-_state = _State()
-_usual_calls, _other_calls, _cache_tag = (contextlib.ExitStack() for _ in range(3))
+_of_process: list[Choice] = []  # all exact
+_undo = contextlib.ExitStack()
 
 
 def activate(*, top_k: int | None = None) -> contextlib.AbstractContextManager[None]:
-    """Runs `torch.nn.functional.scaled_dot_product_attention` on fasterattn, process-wide.
+    """Runs `torch.nn.functional.scaled_dot_product_attention` on fasterattn.
 
     It takes effect at once, however the function was imported, and turns off the fused fast path
-    of torch's Transformer modules, which would go round it.
+    of torch's Transformer modules, which would go round it. With no argument it changes no result,
+    and holds for the whole process. With `top_k` it holds for the calling thread, as autocast does.
 
     Args:
-        top_k: Keep each query's k best keys, ties included; None keeps all. A change of it discards
-            the process's compiled code, which holds the old value.
+        top_k: Keep each query's k best keys, ties included; None keeps all.
 
     Returns:
         A context manager, whose exit restores the state before this call.
     """
-    top_k = None if top_k is None else checks.count("top_k", top_k, 1)
-    with _lock:
-        activation = _Activation(before=_state, within=_State(True, top_k))
-        _change_to(activation.within)
-    return activation
+    return _Activation(Settings(top_k).checked())
 
 
 def deactivate() -> None:
-    """Undoes `activate`, however often that was called. Does nothing if it was not."""
-    _change_to(_State())
+    """Undoes `activate` for the process and for this thread, however often that was called."""
+    redirection.give_thread([])
+    _give_process([])
 
 
-@dataclass(frozen=True)
 class _Activation(contextlib.AbstractContextManager[None]):
-    before: _State
-    within: _State
+    """Its choice replaces any that no `with` block holds. Blocks may end in any order."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._start()
 
     def __enter__(self) -> None:
-        _change_to(self.within)  # the state may have changed since `activate`
+        is_in_force = self._choice in (redirection.of_thread() or _of_process)[-1:]
+        if self._choice.is_block or not is_in_force:
+            self._start()
+        self._choice.is_block = True
+        self._open = [*getattr(self, "_open", ()), (self._choice, self._thread, self._before)]
 
     def __exit__(self, *exception: object) -> None:
-        _change_to(self.before)
+        choice, thread, (of_thread, of_process) = self._open.pop()
+        choice.end()
+        if thread is threading.current_thread():
+            redirection.give_thread(_restored(of_thread, redirection.of_thread()))
+        if self._settings == EXACT:
+            with _lock:
+                _give_process(_restored(of_process, _of_process))
+
+    def _start(self) -> None:
+        self._choice, self._thread = Choice(self._settings), threading.current_thread()
+        with _lock:
+            self._before = redirection.of_thread(), _of_process
+            blocks = _blocks(self._before[0])
+            # An exact choice needs no mode, unless it must hide another.
+            needs_mode = blocks or self._settings != EXACT
+            redirection.give_thread([*blocks, self._choice] if needs_mode else [])
+            if self._settings == EXACT:
+                _give_process([*_blocks(_of_process), self._choice])
 
 
-def _change_to(new: _State) -> None:
-    """Overrides that both states need stay in place, as other threads may be running."""
-    global _state
+def _blocks(choices: list[Choice]) -> list[Choice]:
+    return [choice for choice in choices if choice.is_block and not choice.has_ended]
+
+
+def _restored(before: list[Choice], now: list[Choice]) -> list[Choice]:
+    """What a block found and what has not ended since, then any later block that is still open."""
+    later = [choice for choice in _blocks(now) if choice not in before]
+    return [choice for choice in before if not choice.has_ended] + later
+
+
+def _give_process(choices: list[Choice]) -> None:
+    global _of_process
     with _lock:
-        old = _state
-        if new == old:
-            return
-        if new.top_k is not None and old.top_k is None:
-            _other_calls.enter_context(overrides.of_other_calls(_kernel, _multi_head))
-        if new.is_active and not old.is_active:
-            _usual_calls.enter_context(overrides.of_usual_calls(_kernel))
-        _state = new
-        _cache_tag.close()
-        if new.is_active:
-            _cache_tag.enter_context(overrides.of_cache_tag(f"{_NAME}, top_k={new.top_k}"))
-        if new.top_k is None:
-            _other_calls.close()
-        if old.is_active and not new.is_active:
-            _usual_calls.close()
+        was_on, _of_process = bool(_of_process), choices
+        if choices and not was_on:
+            switch, config = torch.backends.mha, torch.compiler.config
+            _undo.callback(switch.set_fastpath_enabled, switch.get_fastpath_enabled())
+            switch.set_fastpath_enabled(False)
+            # The compiler's disk cache cannot see the override, and would mix up the two states.
+            tag = config.cache_key_tag + _NAME
+            _undo.enter_context(torch_internals.in_all_threads(config, "cache_key_tag", tag))
+            _undo.callback(redirection.is_on_for_process.clear)
+            redirection.is_on_for_process.set()
+        elif was_on and not choices:
+            _undo.close()
             if _IN_REGISTRY and torch_attention.current_flash_attention_impl() == _NAME:
                 torch_attention.restore_flash_attention_impl()
-        if new.top_k != old.top_k:
-            torch.compiler.reset()  # no guard can see the change
-
-
-def _kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    top_k = _state.top_k
-    if top_k is not None and torch.compiler.is_exporting():
-        raise ValueError(
-            f"an export records torch's operator, and would lose activate(top_k={top_k}); export "
-            "first and run the program while active, or call fasterattn's function with top_k"
-        )
-    switches = torch.backends.cuda  # they govern the CPU too
-    fused = (
-        switches.flash_sdp_enabled()
-        or switches.mem_efficient_sdp_enabled()
-        or switches.cudnn_sdp_enabled()
-    )
-    # `sdpa_kernel(SDPBackend.MATH)` asks for plain PyTorch.
-    backend = None if fused else "reference"
-    return sdpa.run(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, backend
-    )
-
-
-@leaf
-def _multi_head(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
-    return multi_head.multi_head_attention_forward(*arguments, **options, top_k=_state.top_k)
-
-
-def _refuse_scripting() -> NoReturn:
-    raise TypeError(
-        "torch.jit.script cannot compile attention under activate(top_k=...); use torch.compile "
-        "or torch.jit.trace"
-    )
-
-
-vars(_multi_head)["__prepare_scriptable__"] = _refuse_scripting
+        torch_internals.forget_dispatch(redirection.overrides.SDPA)
 
 
 class _Handle:

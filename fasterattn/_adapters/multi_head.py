@@ -9,6 +9,8 @@ from torch.nn import functional
 from fasterattn._adapters.blocking_masks import compact_copy, mask_and_bias
 from fasterattn._adapters.common import attend
 from fasterattn._core import checks
+from fasterattn._core.fx import leaf
+from fasterattn._core.settings import Settings
 
 
 class Layer(NamedTuple):
@@ -23,7 +25,7 @@ class Layer(NamedTuple):
     bias_v: Tensor | None
     add_zero_attn: bool
     dropout: float
-    top_k: int | None
+    settings: Settings
     batch_first: bool = False
     static_k: Tensor | None = None  # `[B * H, S, head_dim]`, in place of the projected key
     static_v: Tensor | None = None
@@ -57,6 +59,8 @@ def forward(
     causal = bool(is_causal) and (attn_mask is None or is_handed_on)
     scores_shape = (*query.shape[:3], key.shape[2])
     key, value = _with_extra_keys(layer, key, value)
+    if causal and attn_mask is None and key.shape[2] != scores_shape[3]:  # all rows see those keys
+        attn_mask, causal = query.new_ones(scores_shape[2:], dtype=torch.bool).triu(1), False
     mask, bias = mask_and_bias(
         None if causal else attn_mask, key_padding_mask, query, scores_shape, key.shape[2]
     )
@@ -64,7 +68,7 @@ def forward(
         bias = compact_copy(bias)
     output, weights = attend(
         query, key, value, need_weights, layer.dropout,
-        mask=mask, bias=bias, causal=causal, query_offset=0, top_k=layer.top_k,
+        mask=mask, bias=bias, causal=causal, query_offset=0, **layer.settings._asdict(),
     )  # fmt: skip
 
     if weights is not None:
@@ -76,6 +80,7 @@ def forward(
     return functional.linear(tokens.flatten(-2), layer.out_weight, layer.out_bias), weights
 
 
+@leaf
 def multi_head_attention_forward(
     query: Tensor,
     key: Tensor,
@@ -102,15 +107,15 @@ def multi_head_attention_forward(
     static_v: Tensor | None = None,
     average_attn_weights: bool = True,
     is_causal: bool = False,
-    *,
-    top_k: int | None,
+    **settings: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The function of this name in `torch.nn.functional`, plus `top_k`."""
+    """The function of this name in `torch.nn.functional`, plus the fields of `Settings`."""
     separate = q_proj_weight, k_proj_weight, v_proj_weight
     layer = Layer(
         num_heads, separate if use_separate_proj_weight else (in_proj_weight,), in_proj_bias,
         out_proj_weight, out_proj_bias, bias_k, bias_v, add_zero_attn,
-        dropout_p if training else 0.0, top_k, static_k=static_k, static_v=static_v,
+        dropout_p if training else 0.0, Settings(**settings),
+        static_k=static_k, static_v=static_v,
     )  # fmt: skip
     return forward(
         layer, query, key, value, key_padding_mask,
@@ -168,4 +173,6 @@ def _with_extra_keys(layer: Layer, key: Tensor, value: Tensor) -> tuple[Tensor, 
 
 
 def _has_backward(*inputs: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    """A trace may have one later, and must be the same graph with gradients and without."""
+    is_learned = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    return is_learned or torch.jit.is_tracing()

@@ -9,13 +9,16 @@ from torch import Tensor
 from fasterattn._adapters.common import check_ungrouped, head_count
 from fasterattn._adapters.jagged import jagged_attention
 from fasterattn._core import checks
+from fasterattn._core.errors import ArgumentError
 from fasterattn._core.fx import REFUSALS, recorded
+from fasterattn._core.settings import EXACT, Settings
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
+from fasterattn._functional import routes
 from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import autocast
 
-# What torch calls the arguments that `attention` names at the start of its errors.
+# What torch calls these arguments of `attention`.
 _TORCH_NAMES = {"mask": "attn_mask", "bias": "attn_mask", "causal": "is_causal"}
 
 
@@ -45,13 +48,12 @@ def scaled_dot_product_attention(
         enable_gqa: Let `Hk` and `Hv` be any divisors of `H`.
         top_k: Keep the visible keys that score at least the k-th largest score, ties included.
     """
+    settings = Settings(top_k=top_k) if top_k is not None else EXACT
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     try:
-        return run(
-            query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, top_k, None
-        )
+        return run(*given, settings=settings, backend=None)
     except REFUSALS:  # as `leaf` would, but with no call in between
-        given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        if (proxy := recorded(scaled_dot_product_attention, *given, top_k=top_k)) is None:
+        if (proxy := recorded(scaled_dot_product_attention, *given, **settings._asdict())) is None:
             raise
         return proxy
 
@@ -60,23 +62,30 @@ def run(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-    top_k: int | None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    settings: Settings,
     backend: str | None,
 ) -> Tensor:
     """`scaled_dot_product_attention` on a chosen backend."""
     added_batch = False
-    if not _have_equal_heads(query, key, value):
+    if _have_equal_heads(query, key, value):
+        is_simple = attn_mask is backend is None and settings is EXACT and type(dropout_p) is float
+        if is_simple and not dropout_p:
+            output = routes.short_cut(query, key, value, None, None, is_causal, 0, scale)
+            if output is not None:
+                return output
+    else:
         if any(isinstance(x, Tensor) and x.is_nested for x in (query, key, value)):
             if attn_mask is not None:
                 raise ValueError("attn_mask must be None with nested tensors, as in torch")
             return jagged_attention(
                 query, key, value, is_causal, enable_gqa,
-                dropout_p=dropout_p, scale=scale, top_k=top_k, backend=backend,
+                dropout_p=dropout_p, scale=scale, backend=backend, **settings._asdict(),
             )  # fmt: skip
         if enable_gqa:
             key, value = _grouped(query, key, value)
@@ -101,13 +110,11 @@ def run(
     try:
         output = attention(
             query, key, value, mask=mask, bias=bias, causal=is_causal, query_offset=query_offset,
-            top_k=top_k, scale=scale, dropout_p=dropout_p, backend=backend,
+            scale=scale, dropout_p=dropout_p, backend=backend, **settings._asdict(),
         )  # fmt: skip
-    except (TypeError, ValueError) as error:
-        name, _, rest = str(error).partition(" ")
-        if name not in _TORCH_NAMES:
-            raise
-        raise type(error)(f"{_TORCH_NAMES[name]} {rest}") from None
+    except ArgumentError as error:
+        error.rename(_TORCH_NAMES)
+        raise
     if added_batch:
         return output.squeeze(0).contiguous()
     if output.is_contiguous() is True:  # a proxy of torch.fx has no truth value

@@ -1,9 +1,11 @@
 """The attention functions of the from-scratch Transformer, and its convention for masks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fasterattn._adapters.common import attend, check_ungrouped, is_readable
+from fasterattn._adapters.common import attend, check_ungrouped, require
 from fasterattn._core import checks
 from fasterattn._core.fx import leaf
 from fasterattn._core.sparse_mask import SparseMask
@@ -56,8 +58,11 @@ def sparse_attention(
     """
     check_ungrouped(query, key, value, _FOR_GROUPED_HEADS)
     share = checks.probability("sparsity_factor", sparsity_factor)
-    keys = key.shape[-2] if key.dim() > 1 else 0  # `attention` reports a key of too low a rank
-    top_k = torch.sym_max(1, torch.sym_int(keys * share))
+    keys: Any = key.shape[-2] if key.dim() > 1 else 0  # `attention` reports too low a rank
+    if isinstance(keys, Tensor):  # under torch.jit.trace
+        top_k = (keys.double() * share).long().clamp(min=1)
+    else:
+        top_k = torch.sym_max(1, torch.sym_int(keys * share))
     return attention(query, key, value, mask=visible_keys("mask", mask), top_k=top_k)
 
 
@@ -69,9 +74,10 @@ def visible_keys(name: str, mask: Tensor | SparseMask | None) -> Tensor | Sparse
     if mask.dtype is torch.bool:
         return mask
     stored = unexpanded(mask)
-    if stored.dtype.is_signed and stored.numel() > 0 and is_readable(stored) and stored.min() < 0:
-        raise ValueError(
+    if stored.dtype.is_signed:
+        require(
+            ~(stored < 0),
             f"{name} has negative entries, so it looks additive, but here 0 hides a key and "
-            "anything else attends; pass an additive mask as bias to fasterattn.attention"
+            "anything else attends; pass an additive mask as bias to fasterattn.attention",
         )
     return mask.bool() if stored is mask else stored.bool().expand(mask.shape)

@@ -1,50 +1,50 @@
-"""Sees through what other code has put round a module's `forward`, and swaps the class beneath.
+"""What other code has put round a module's `forward`, as far as that code declares it.
 
 Libraries wrap a module in two ways: they give it a generated subclass, or set `forward` on the
-instance. What cannot be followed here counts as not reached, and so ends in a refusal.
+instance. Whether a wrapper calls what it wraps is for a `Witness` to see.
 """
 
-import contextlib
 import functools
 import inspect
-from collections import deque
-from collections.abc import Iterator
-from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import MethodType
+from typing import Any
 
 from torch.nn import Module
 
 
-class _Call(NamedTuple):
-    function: Any
-    is_pinned: bool  # held where `swap_base` cannot change it, as in a closure
+def wrapped_forward(module: Module) -> Any:
+    """What `module.forward` stands for, by `functools.wraps` and `functools.partial`."""
+    forward = module.forward
+    while not inspect.ismethod(forward):
+        inner = getattr(forward, "__wrapped__", None)
+        if inner is None and not isinstance(forward, functools.partial):
+            break
+        forward = inner or forward.func  # type: ignore[attr-defined]
+    return forward
 
 
-def names_read(module: Module) -> set[str]:
-    """The globals and attributes named in what `module.forward` leads to, torch's code aside."""
-    return {
-        name
-        for function, _ in _calls(module)
-        if not function.__globals__.get("__name__", "").startswith("torch.")
-        for name in function.__code__.co_names
-    }
+def is_forward_of(function: Any, module: Module, cls: type[Module]) -> bool:
+    is_bound = inspect.ismethod(function) and function.__self__ is module
+    return is_bound and function.__func__ is cls.forward
 
 
-def runs_forward_of(module: Module, base: type[Module]) -> bool:
-    return any(call.function is base.forward for call in _calls(module, base))
+def runs_another_module(module: Module) -> bool:
+    """As does a deep copy of one whose wrapper is a closure."""
+    owner = getattr(wrapped_forward(module), "__self__", module)
+    return isinstance(owner, Module) and owner is not module
 
 
-def pins_forward_of(module: Module, base: type[Module]) -> bool:
-    """Whether a wrapper would go on calling `base.forward` after `swap_base`."""
-    return any(call == (base.forward, True) for call in _calls(module, base))
+def follows_its_class(module: Module) -> bool:
+    """Whether `swap_base` reaches what `forward` runs: a wrapper must keep that on the module."""
+    forward = wrapped_forward(module)
+    is_kept = "forward" not in vars(module) or any(x is forward for x in vars(module).values())
+    return is_kept and is_forward_of(forward, module, type(module))
 
 
-def keeps_forward_of(parent: Module, child: Module, base: type[Module]) -> bool:
-    """Whether an attribute of `parent` is `base.forward`, bound to `child`."""
-    return any(
-        function is base.forward and any(each is child for each in bound)
-        for function, bound in map(_unbound, vars(parent).values())
-    )
+def keeps_forward_of(parent: Module, child: Module, cls: type[Module]) -> bool:
+    """Whether an attribute of `parent` is `cls.forward`, bound to `child`."""
+    held = (x.func if isinstance(x, functools.partial) else x for x in vars(parent).values())
+    return any(is_forward_of(function, child, cls) for function in held)
 
 
 def written_subclass(cls: type, base: type) -> type | None:
@@ -60,8 +60,12 @@ def swap_base(module: Module, old: type[Module], new: type[Module]) -> None:
     """Puts `new` in the place of `old`, under torch's generated classes and any wrapper."""
     module.__class__ = _rebased(type(module), old, new)
     for name, value in vars(module).items():
-        if inspect.ismethod(value) and value.__func__ is old.forward and value.__self__ is module:
+        if is_forward_of(value, module, old):
             vars(module)[name] = MethodType(new.forward, module)
+    if (wrapper := vars(module).get("forward")) is not None and not inspect.ismethod(wrapper):
+        for value in vars(module).values():
+            if is_forward_of(value, module, new):
+                wrapper.__wrapped__ = value
 
 
 def _rebased(cls: type, old: type, new: type) -> type:
@@ -72,78 +76,3 @@ def _rebased(cls: type, old: type, new: type) -> type:
         return cls
     bases = tuple(_rebased(base, old, new) for base in cls.__bases__)
     return type(cls.__name__, bases, dict(vars(cls)))
-
-
-def _calls(module: Module, last: type[Module] = Module) -> Iterator[_Call]:
-    """The functions that `module.forward` refers to, and so on, as far as `last.forward`."""
-    pending, seen = deque([_attribute(module, "forward")]), set()
-    while pending:
-        target, is_pinned = pending.popleft()
-        function, bound = _unbound(target)
-        # A deep copy shares a closure with the original, and so would run the original's forward.
-        if any(isinstance(each, type(module)) and each is not module for each in bound):
-            continue
-        if function is not None and (call := _Call(function, is_pinned)) not in seen:
-            seen.add(call)
-            yield call
-            if function is not last.forward:
-                pending.extend(_references(function, bound, module))
-
-
-def _attribute(module: Module, name: str) -> _Call:
-    value = inspect.getattr_static(module, name, None)
-    return _Call(value, name in vars(module) and not inspect.ismethod(value))
-
-
-def _unbound(target: Any) -> tuple[FunctionType | None, list[Any]]:
-    """The Python function that calling `target` runs, and the arguments that it already holds."""
-    bound: list[Any] = []
-    while isinstance(target, MethodType | functools.partial):
-        if isinstance(target, MethodType):
-            bound, target = [*bound, target.__self__], target.__func__
-        else:
-            bound, target = [*bound, *target.args, *target.keywords.values()], target.func
-    if callable(target) and not isinstance(target, FunctionType | Module):
-        bound, target = [*bound, target], type(target).__call__
-    return (target if isinstance(target, FunctionType) else None), bound
-
-
-def _references(function: FunctionType, bound: list[Any], module: Module) -> Iterator[_Call]:
-    names, closure = function.__code__.co_names, _closure(function)
-    if "super" in names and isinstance(module, owner := closure.get("__class__", ())):
-        parent = super(owner, module)
-        yield from (_Call(getattr(parent, name, None), False) for name in names)
-    yield from (_attribute(module, name) for name in names)
-
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    held = [*bound, *closure.values(), *defaults, *_globals(function)]
-    for value in held:
-        if value is not module:
-            attributes = getattr(value, "__dict__", {})
-            yield _Call(value, True)
-            yield from (_Call(attributes[name], True) for name in names if name in attributes)
-
-
-def _globals(function: FunctionType) -> list[Any]:
-    """What it names, with or without dots, but for functions that would lead into a library."""
-    names, namespaces, found = function.__code__.co_names, [function.__globals__], []
-    for namespace in namespaces:
-        for value in [namespace[name] for name in names if name in namespace]:
-            if isinstance(value, ModuleType):
-                if not any(vars(value) is each for each in namespaces):
-                    namespaces.append(vars(value))
-            elif (
-                not isinstance(value, FunctionType)
-                or value.__globals__ is function.__globals__
-                or value.__name__ == "forward"
-            ):
-                found.append(value)
-    return found
-
-
-def _closure(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable is not assigned
-            values[name] = cell.cell_contents
-    return values

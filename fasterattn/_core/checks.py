@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import held_numbers
+from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._core.torch_internals import assert_on_device
 
@@ -30,6 +31,10 @@ _FOR_FLEX_MASKS = (
     "; for a FlexAttention mask, pass SparseMask.from_mask_mod(mask_mod, batch, heads, queries, "
     "keys) as the mask of fasterattn.attention"
 )
+_FOR_SCORE_MODS = (
+    "; there is no score_mod: pass what it adds to the scores as a tensor, or use scale, softcap, "
+    "alibi_slopes, causal or window"
+)
 
 
 def is_block_mask(value: Any) -> bool:
@@ -41,25 +46,29 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
     if not isinstance(tensor, Tensor):
         is_flex = name.endswith(("mask", "bias")) and (callable(tensor) or is_block_mask(tensor))
         advice = _FOR_FLEX_MASKS if is_flex else ""
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}{advice}")
+        if name == "bias" and callable(tensor):
+            advice = _FOR_SCORE_MODS
+        raise ArgumentTypeError(name, f"must be a tensor, got {type(tensor).__name__}{advice}")
     if tensor.is_nested or tensor.layout is not torch.strided:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
-        raise TypeError(f"{name} must be an ordinary strided tensor, got {kind}")
+        raise ArgumentTypeError(name, f"must be an ordinary strided tensor, got {kind}")
     if device is not None and tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, expected the query's device, {device}")
+        raise ArgumentValueError(
+            name, f"is on {tensor.device}, expected the query's device, {device}"
+        )
 
 
 def check_floating(name: str, tensor: Tensor, advice: str = "") -> None:
     if tensor.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name} must be float32, bfloat16, float16 or float64, got {tensor.dtype}{advice}"
+        raise ArgumentTypeError(
+            name, f"must be float32, bfloat16, float16 or float64, got {tensor.dtype}{advice}"
         )
 
 
 def check_integers(name: str, tensor: Any, device: torch.device) -> None:
     check_tensor(name, tensor, device)
     if tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be int32 or int64, got {tensor.dtype}")
+        raise ArgumentTypeError(name, f"must be int32 or int64, got {tensor.dtype}")
 
 
 def _broadcasts(shape: Sequence[int], whole: Sequence[int]) -> bool:
@@ -71,9 +80,10 @@ def _broadcasts(shape: Sequence[int], whole: Sequence[int]) -> bool:
 
 def check_broadcasts(name: str, shape: Sequence[int], scores_shape: Sequence[int]) -> None:
     if not _broadcasts(shape, scores_shape):
-        raise ValueError(
-            f"{name} has shape {list(shape)}, which does not broadcast to the scores' shape, "
-            f"{list(scores_shape)}"
+        raise ArgumentValueError(
+            name,
+            f"has shape {list(shape)}, which does not broadcast to the scores' shape, "
+            f"{list(scores_shape)}",
         )
 
 
@@ -81,12 +91,13 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
         number = held_numbers.read(name, value)
         if isinstance(number, bool) or not isinstance(number, _INTEGERS):
-            raise TypeError(f"{name} must be an int, got {held_numbers.shown(value)}")
+            raise ArgumentTypeError(name, f"must be an int, got {held_numbers.shown(value)}")
         if torch.compiler.is_compiling() and held_numbers.is_holder(value):
             return _unknown_integer(name, torch.as_tensor(value), number, least)
-        value = int(number)
+        if not held_numbers.stays_a_tensor(value):
+            value = number if isinstance(number, torch.SymInt) else int(number)
     if least is not None and value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+        raise ArgumentValueError(name, f"must be at least {least}, got {value}")
     return value
 
 
@@ -107,24 +118,24 @@ def finite(name: str, value: Any) -> float:
     if type(value) is not float and not isinstance(value, torch.SymFloat):
         number = value if type(value) is int else held_numbers.read(name, value)
         if isinstance(number, bool) or not isinstance(number, _REALS):
-            raise TypeError(f"{name} must be a number, got {held_numbers.shown(value)}")
-        value = float(number)
+            raise ArgumentTypeError(name, f"must be a number, got {held_numbers.shown(value)}")
+        value = value if held_numbers.stays_a_tensor(value) else float(number)
     if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
+        raise ArgumentValueError(name, f"must be finite, got {value}")
     return value
 
 
 def probability(name: str, value: Any) -> float:
     checked = finite(name, value)
     if not 0 <= checked <= 1:
-        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+        raise ArgumentValueError(name, f"must be between 0 and 1, got {value}")
     return checked
 
 
 def positive(name: str, value: Any) -> float:
     checked = finite(name, value)
     if checked <= 0:
-        raise ValueError(f"{name} must be positive or None, got {value}")
+        raise ArgumentValueError(name, f"must be positive or None, got {value}")
     return checked
 
 
@@ -132,7 +143,7 @@ def flag(name: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
     if not isinstance(held := held_numbers.read(name, value), bool):
-        raise TypeError(f"{name} must be True or False, got {held_numbers.shown(value)}")
+        raise ArgumentTypeError(name, f"must be True or False, got {held_numbers.shown(value)}")
     return held
 
 
@@ -156,8 +167,8 @@ def per_head(name: str, tensor: Any, heads: int, query: Tensor) -> Tensor:
     check_tensor(name, tensor, query.device)
     check_floating(name, tensor)
     if tensor.shape != (heads,):
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}, expected one value per query head, [{heads}]"
+        raise ArgumentValueError(
+            name, f"has shape {list(tensor.shape)}, expected one value per query head, [{heads}]"
         )
     return tensor.to(score_dtype(query.dtype)).contiguous()
 
@@ -185,7 +196,7 @@ def slopes(tensor: Any, sequences: Sequence[int], query: Tensor) -> Tensor:
 def check_offsets(name: str, starts: Any, device: torch.device) -> None:
     check_integers(name, starts, device)
     if starts.dim() != 1 or starts.shape[0] == 0:
-        raise ValueError(f"{name} has shape {list(starts.shape)}, expected [sequences + 1]")
+        raise ArgumentValueError(name, f"has shape {list(starts.shape)}, expected [sequences + 1]")
 
 
 def check_offset_pair(cu_seqlens_q: Any, cu_seqlens_k: Any, device: torch.device) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fasterattn._core.torch_internals import is_exporting_to_onnx
+
 _TO_LEARN = {"scale": ", or multiply the query by it and pass scale=1"}
 
 
@@ -22,7 +24,14 @@ def read(name: str, value: Any) -> Any:
             )
         if value.is_meta:
             raise ValueError(f"{name} is a meta tensor, which holds no number")
+        if torch.jit.is_tracing() and not is_exporting_to_onnx():
+            torch.ops.fasterattn.require_as_traced(value, float(value), name)
     return value.item()
+
+
+def stays_a_tensor(value: Any) -> bool:
+    """The TorchScript exporter gives lengths as tensors, and its graph can follow those."""
+    return isinstance(value, Tensor) and torch.jit.is_tracing() and is_exporting_to_onnx()
 
 
 def shown(value: Any) -> str:
@@ -44,3 +53,17 @@ def _needs_derivative(tensor: Tensor) -> bool:
     # Each transform of torch.func has its own wrapper, which knows only of its own derivative.
     wrapped = torch.func.debug_unwrap(tensor, recurse=False)
     return wrapped is not tensor and _needs_derivative(wrapped)
+
+
+def _require_as_traced(value: Tensor, traced: float, name: str) -> None:
+    if float(value) != traced:
+        raise ValueError(
+            f"{name} is {value.item()}, but torch.jit.trace fixed it at {traced:g} in a call of "
+            "fasterattn; trace again for these sizes, or use torch.export or torch.compile"
+        )
+
+
+# A trace keeps an operator that has no result only if it may have any effect.
+_library = torch.library.Library("fasterattn", "FRAGMENT")
+_library.define("require_as_traced(Tensor value, float traced, str name) -> ()", "CONSERVATIVE")
+_library.impl("require_as_traced", _require_as_traced, "CompositeExplicitAutograd")

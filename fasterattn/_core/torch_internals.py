@@ -1,35 +1,37 @@
-"""Every private name of torch that fasterattn uses, and the public way round each.
-
-Any release of torch may drop one. Calls then take a slower route to the same results.
-"""
+"""Every private name of torch that fasterattn uses. A torch that lacks one is refused at import."""
 
 import contextlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
-MISSING: list[str] = []  # the names below that this torch lacks
 
 
-def _find(name: str, otherwise: Any = None) -> Any:
+def _find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        MISSING.append(name)
-        return otherwise
+        raise ImportError(
+            f"fasterattn needs {name.replace(':', '.')}, which torch {torch.__version__} lacks; "
+            "upgrade fasterattn, or install a release of torch that its documentation lists"
+        ) from None
 
 
-_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_has_dispatch_mode = _find("torch._C:_len_torch_dispatch_stack")
+dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 _has_function_mode = _find("torch._C:_is_torch_function_mode_enabled")
 _is_tracing = _find("torch._C:_is_tracing")
-_is_transforming = _find("torch._C:_are_functorch_transforms_active")
+is_transforming = _find("torch._C:_are_functorch_transforms_active")  # by torch.func
 _find("torch.autograd.forward_ad:_current_level")
 _is_forward_mode_enabled = _find("torch._C:_is_fwd_grad_enabled")
 _set_forward_mode_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
@@ -37,21 +39,26 @@ _skip_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 _after_autograd = _find("torch._C:_after_autograd_keyset")
 allow_single_level = _find("torch._functorch.utils:enable_single_level_autograd_function")
 # A function that records at its own level of torch.func only, as torch's own operators do.
-SingleLevelFunction: Any = _find(
-    "torch.autograd.function:_SingleLevelFunction", torch.autograd.Function
-)
-# Without all of the above, every call goes through the operators and their public derivatives.
-HAS_DISPATCH_INTERNALS = not MISSING
+SingleLevelFunction: Any = _find("torch.autograd.function:_SingleLevelFunction")
+may_autocast = _find("torch._C:_is_any_autocast_enabled")
+is_profiling = _find("torch._C._autograd:_profiler_enabled")
+# Raises unless a tensor of one bool holds, when a graph or a GPU gets there.
+assert_on_device = _find("torch:_assert_async")
 
-may_autocast = _find("torch._C:_is_any_autocast_enabled", lambda: True)
-_assert_async = _find("torch:_assert_async")
+running_node = _find("torch._C:_current_autograd_node")  # None outside a backward pass
+next_node_number = _find("torch._C._autograd:_get_sequence_nr")  # of this thread
+_top_hooks = _find("torch._C._autograd:_top_saved_tensors_default_hooks")
+_pop_hooks = _find("torch._C._autograd:_pop_saved_tensors_default_hooks")
+_push_hooks = _find("torch._C._autograd:_push_saved_tensors_default_hooks")
 
-# Ways round the SDPA operator, which `activate` must close for top-k: the Python functions that
-# take a call of SDPA first, and the operators of the Transformer modules' fast path.
-SDPA_HANDLERS = (
-    "torch.nested._internal.ops.jagged_scaled_dot_product_attention",
-    "torch.nn.attention.bias.CausalBias._dispatch",
-)
+function_modes = _find("torch.overrides:_get_current_function_mode_stack")  # innermost last
+_pop_mode, _push_mode = _find("torch.overrides:_pop_mode"), _find("torch.overrides:_push_mode")
+_DeviceContext = _find("torch.utils._device:DeviceContext")
+without_function_modes = _find("torch._C:DisableTorchFunction")
+set_grad_enabled = _find("torch._C:_set_grad_enabled")  # a function mode sees `no_grad` as this
+has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+# The Transformer modules' fused path, which goes round SDPA.
 FAST_PATH_OPERATORS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
@@ -63,28 +70,23 @@ def run_while_tracing(function: _Function) -> _Function:
 
 def is_unobserved() -> bool:
     """Whether it is certain that nothing is tracing or transforming the running call."""
-    return HAS_DISPATCH_INTERNALS and not (
+    return not (
         is_compiling()
-        or _dispatch_modes()
+        or _has_dispatch_mode()
         or _has_function_mode()
         or _is_tracing()
-        or _is_transforming()
+        or is_transforming()
         or forward_ad._current_level >= 0
     )
 
 
-def is_transforming() -> bool:
-    """Whether a transform of torch.func is running; False if that is unknown."""
-    return HAS_DISPATCH_INTERNALS and _is_transforming()
-
-
 def may_be_in_forward_mode() -> bool:
-    return not HAS_DISPATCH_INTERNALS or forward_ad._current_level >= 0 or _is_transforming()
+    return forward_ad._current_level >= 0 or is_transforming()
 
 
 def forward_mode_enabled() -> contextlib.AbstractContextManager[object]:
     """`torch.enable_grad` for tangents."""
-    return _set_forward_mode_enabled(True) if HAS_DISPATCH_INTERNALS else contextlib.nullcontext()
+    return _set_forward_mode_enabled(True)
 
 
 def below_autograd(op: Any, keys: Any) -> Callable[..., Any]:
@@ -110,12 +112,56 @@ def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Raises unless `condition` holds, when a graph or a GPU gets there."""
-    if _assert_async is not None:
-        _assert_async(condition, message)
-    elif not condition:
-        raise RuntimeError(message)
+def number_of(node: Any) -> int:
+    """The `next_node_number` at the time when the node was made."""
+    return node._sequence_nr()
+
+
+def functions_in_forward() -> list[Any]:
+    """The nodes of the autograd functions whose `forward` is running.
+
+    torch tells only that there are some, by turning forward mode off. Each node is the `ctx` of a
+    frame that `Function.apply` has called, perhaps through a decorator.
+    """
+    if _is_forward_mode_enabled() or torch.is_inference_mode_enabled():
+        return []
+    nodes, called, frame = [], [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals is not vars(torch.autograd.function):
+            called.append(frame)
+            continue
+        held = (x for each in reversed(called) for x in each.f_locals.values())
+        nodes.append(next((x for x in held if isinstance(x, BackwardCFunction)), None))
+        called = []
+    return [node for node in nodes if node is not None]
+
+
+def saving_hooks() -> list[tuple[Any, Any]]:
+    """Each pair of `saved_tensors_hooks` in force, innermost last."""
+    hooks: list[tuple[Any, Any]] = []
+    while pair := _top_hooks(True):
+        hooks.insert(0, pair)
+        _pop_hooks()
+    for pair in hooks:
+        _push_hooks(*pair)
+    return hooks
+
+
+def replace_saving_hooks(hooks: Sequence[tuple[Any, Any]]) -> None:
+    """With as many as there are, so that each `with` still removes its own."""
+    for _ in hooks:
+        _pop_hooks()
+    for pair in hooks:
+        _push_hooks(*pair)
+
+
+def replace_function_modes(kind: type, modes: Sequence[TorchFunctionMode]) -> None:
+    """Those of this kind. They go under the others, whose `with` each removes the top mode, but
+    over the one that sets the default device, which must be the lowest."""
+    others = [x for x in [_pop_mode() for _ in function_modes()][::-1] if not isinstance(x, kind)]
+    lowest = sum(isinstance(x, _DeviceContext) for x in others[:1])
+    for mode in (*others[:lowest], *modes, *others[lowest:]):
+        _push_mode(mode)
 
 
 def changes_of(tensor: Tensor) -> int | None:
@@ -138,33 +184,20 @@ def is_ragged(nested: Tensor, axis: int) -> bool:
     return isinstance(nested.shape[axis], torch.SymInt) if known is None else known == axis
 
 
-def remove_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
-    """For a hook whose handle is lost, as in a pickled module. It stays if it cannot be found."""
-    hooks = getattr(module, "_forward_pre_hooks", {})
-    for number in [number for number, each in hooks.items() if each is hook]:
-        del hooks[number]
+def remove_hooks(module: torch.nn.Module, *removed: Callable[..., Any]) -> None:
+    """For forward hooks and pre-hooks whose handles are lost, as in a pickled module."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for number in [number for number, each in hooks.items() if each in removed]:
+            del hooks[number]
 
 
 def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
-    """False if that is unknown."""
-    return hook in getattr(module, "_forward_pre_hooks", {}).values()
+    return hook in module._forward_pre_hooks.values()
 
 
-@contextlib.contextmanager
-def overriding(op: Any, kernel: Callable[..., Any], keys: tuple[str, ...]) -> Iterator[None]:
-    """Has one of torch's own operators run `kernel` for these dispatch keys."""
-    # The compiler's dispatcher remembers which kernel it found, and would miss the change.
-    forget_dispatch = getattr(op, "_dispatch_cache", {}).clear
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        for key in keys:
-            library.impl(op, kernel, key)
-        forget_dispatch()
-        yield
-    finally:
-        getattr(library, "_destroy", lambda: None)()
-        del library  # which has the same effect, unless something else holds it
-        forget_dispatch()
+def forget_dispatch(op: Any) -> None:
+    """The compiler's dispatcher remembers which kernel it found, and would miss a new one."""
+    getattr(op, "_dispatch_cache", {}).clear()
 
 
 @contextlib.contextmanager
@@ -178,10 +211,6 @@ def in_all_threads(config: Any, name: str, value: object) -> Iterator[None]:
     finally:
         entry.env_value_force = forced_before
         setattr(config, name, before)  # `config.patch` may have written the forced value back
-
-
-def without_pattern_matching() -> contextlib.AbstractContextManager[None]:
-    return in_all_threads(pkgutil.resolve_name("torch._inductor.config"), "pattern_matcher", False)
 
 
 def jagged_like(nested: Any, values: Tensor) -> Tensor:

@@ -115,6 +115,16 @@ def attention(
     Returns:
         The output `[..., H, L, Ev]`, zero for a query that sees no key; or `(output, lse)`.
     """
+    if (
+        window is top_k is indices is softcap is alibi_slopes is sinks is None
+        and return_lse is False
+        and type(dropout_p) is float
+        and type(index_block_size) is int
+        and (dropout_p, index_block_size, backend) in ((0, 1, None), (0, 1, "cpu"))
+    ):
+        output = routes.short_cut(query, key, value, mask, bias, causal, query_offset, scale)
+        if output is not None:
+            return output
     options = {
         "mask": mask, "bias": bias, "causal": causal, "window": window,
         "query_offset": query_offset, "top_k": top_k, "scale": scale, "softcap": softcap,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
 from fasterattn._core.problem import Problem
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
@@ -254,9 +255,8 @@ def _per_score(name: str, tensor: Tensor, query: Tensor, key: Tensor) -> Tensor:
 def _mask(mask: Any, query: Tensor, key: Tensor) -> Tensor:
     checks.check_tensor("mask", mask, query.device)
     if mask.dtype is not torch.bool:
-        raise TypeError(
-            f"mask must be bool (True = attend), got {mask.dtype}; pass an additive mask as bias"
-        )
+        advice = "call .bool() on a mask of 0 and 1, or pass an additive one as bias"
+        raise ArgumentTypeError("mask", f"must be bool (True = attend), got {mask.dtype}; {advice}")
     return _per_score("mask", mask, query, key)
 
 
@@ -293,9 +293,10 @@ def _with_tiles(problem: Problem, mask: SparseMask) -> Problem:
     query = problem.query
     scores_shape = (*query.shape[:-1], problem.key.shape[-2])
     if mask.shape[-2:] != scores_shape[-2:]:
-        raise ValueError(
-            f"mask is a SparseMask for {mask.shape[-2]} queries and {mask.shape[-1]} keys, "
-            f"expected {scores_shape[-2]} and {scores_shape[-1]}"
+        raise ArgumentValueError(
+            "mask",
+            f"is a SparseMask for {mask.shape[-2]} queries and {mask.shape[-1]} keys, "
+            f"expected {scores_shape[-2]} and {scores_shape[-1]}",
         )
     checks.check_broadcasts("mask", mask.shape, scores_shape)
     checks.check_tensor("mask", mask._offsets, query.device)

@@ -1,6 +1,8 @@
-"""The choice of a call's route: the shortest that is right for it."""
+"""A call's route: to the kernels for inference, or through one autograd function for training.
 
-import inspect
+Plain tensors skip the dispatcher on either route, and the simplest calls skip Python's checks too.
+"""
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fasterattn import backends
-from fasterattn._core.extension import extension
+from fasterattn._core.eager import is_plain
 from fasterattn._core.problem import Problem
 from fasterattn._core.torch_internals import (
     is_exporting_to_onnx,
+    is_profiling,
     is_unobserved,
     may_autocast,
     run_while_tracing,
@@ -20,71 +23,78 @@ from fasterattn._core.torch_internals import (
 from fasterattn._functional import sharding
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
-from fasterattn._operators import autograd, flops, library, simple, weights_autograd
+from fasterattn._operators import autograd, flops, library, weights_autograd
+from fasterattn._operators.differentiable import Differentiable
 from fasterattn.backends import cpu, onnx, reference, sdpa
 
-# Takes a backend's name and a problem at rank 4.
-Route = Callable[[str, Problem], Sequence[Tensor]]
-
-flops.count_when_asked()
-
-# Any other value of one of these keeps a call off the fast route.
-_UNUSED = {
-    name: parameter.default
-    for name, parameter in inspect.signature(describe).parameters.items()
-    if name not in cpu.SIMPLE_OPTIONS
-}
+Route = Callable[[Problem], Sequence[Tensor]]  # of a problem at rank 4
 
 
 class Wanted(NamedTuple):
-    """What a caller wants, and the ways to get it."""
+    """What a caller wants, and the ways to get it. Each may give more results after those."""
 
     beyond_output: str | None  # in words
+    results: int
     reference: Route
     onnx: Route
-    kernel: Route  # for plain tensors that need no gradient
-    function: Route  # for plain tensors
-    operator: Route
+    inference: Callable[[str, Problem], Sequence[Any]]  # on a backend, for plain tensors
+    training: Differentiable
 
 
 OUTPUT = Wanted(
     None,
-    reference=lambda _, problem: reference.attention(problem)[:1],
-    onnx=lambda _, problem: onnx.attention(problem)[:1],
-    kernel=lambda backend, problem: backends.kernels(backend).forward(problem, False)[:1],
-    function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:1],
-    operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:1],
+    1,
+    reference.attention,
+    onnx.attention,
+    lambda backend, problem: backends.kernels(backend).forward(problem, False),
+    autograd.attention._replace(kernel=library.run_without_lse),
 )
-OUTPUT_AND_LSE = Wanted(
-    "the lse",
-    reference=lambda _, problem: reference.attention(problem),
-    onnx=lambda _, problem: onnx.attention(problem),
-    kernel=lambda backend, problem: library.run_attention(backend, *problem)[:2],
-    function=lambda backend, problem: autograd.attention.directly(backend, *problem)[:2],
-    operator=lambda backend, problem: autograd.attention.operator(backend, *problem)[:2],
+OUTPUT_AND_LSE = OUTPUT._replace(
+    beyond_output="the lse",
+    results=2,
+    inference=lambda backend, problem: library.run_attention(backend, *problem),
+    training=autograd.attention,
 )
 WEIGHTS = Wanted(
     "the weights",
-    reference=lambda _, problem: [reference.weights(problem)],
-    onnx=lambda _, problem: [onnx.weights(problem)],
-    kernel=lambda backend, problem: backends.kernels(backend).weights(problem)[:1],
-    function=lambda backend, problem: weights_autograd.weights.directly(backend, *problem)[:1],
-    operator=lambda backend, problem: weights_autograd.weights.operator(backend, *problem)[:1],
+    1,
+    lambda problem: [reference.weights(problem)],
+    lambda problem: [onnx.weights(problem)],
+    lambda backend, problem: backends.kernels(backend).weights(problem),
+    weights_autograd.weights,
 )
-
-
-def _top_k_indices(backend: str, problem: Problem) -> Sequence[Tensor]:
-    return [backends.kernels(backend).top_k_indices(problem)]
-
-
 TOP_K_INDICES = Wanted(
     "the top-k indices",
-    reference=lambda _, problem: [reference.top_k_indices(problem)],
-    onnx=lambda _, problem: [onnx.top_k_indices(problem)],
-    kernel=_top_k_indices,
-    function=_top_k_indices,  # the selection has no gradient
-    operator=lambda backend, problem: [library.top_k_indices(backend, *problem)],
+    1,
+    lambda problem: [reference.top_k_indices(problem)],
+    lambda problem: [onnx.top_k_indices(problem)],
+    lambda backend, problem: [backends.kernels(backend).top_k_indices(problem)],
+    Differentiable(  # the selection has no gradient
+        operator=lambda *inputs: [library.top_k_indices(*inputs)],
+        record=lambda inputs, kernel: [kernel(*inputs)],
+        kernel=library.run_top_k_indices,
+    ),
 )
+
+
+def short_cut(
+    query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, offset: Any, scale: Any
+) -> Tensor | None:
+    """The output of a call with no other option; None if its arguments need a closer look."""
+    if not is_unobserved() or may_autocast() or is_profiling():
+        return None
+    result = cpu.forward_if_simple(query, key, value, mask, bias, causal, offset, scale)
+    if not isinstance(result, tuple):
+        return result
+    output, statistics = result
+    mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+    bias = None if bias is None else bias[(None,) * (4 - bias.dim())]
+    problem = Problem(
+        query, key, value, mask, bias, sinks=None, alibi_slopes=None, seed=None, left=None,
+        right=0 if causal else None, query_offset=offset or 0, top_k=None, scale=scale,
+        softcap=None, dropout_p=0.0,
+    )  # fmt: skip
+    return OUTPUT.training.record(("cpu", *problem), lambda *_: (output, None, None, statistics))[0]
 
 
 def run(
@@ -96,18 +106,6 @@ def run(
     options: dict[str, Any],
 ) -> Sequence[Tensor]:
     """Checks the arguments, and returns what is `wanted`. `options` are those of `describe`."""
-    if (
-        wanted.beyond_output is None
-        and (backend is None or backend == "cpu")
-        and is_unobserved()
-        and extension.all_are(options, _UNUSED)
-        and not may_autocast()
-        and (result := cpu.forward_if_simple(query, key, value, options)) is not None
-    ):
-        if isinstance(result, tuple):
-            return (simple.with_gradients(query, key, value, result),)
-        return (result,)
-
     problem = describe(query, key, value, **options)
     results = follow(wanted, backends.choose(backend, problem, wanted.beyond_output), problem)
     if problem.query is query:  # so its rank is 4 or more
@@ -116,53 +114,43 @@ def run(
     return [result.squeeze(added) for result in results] if added else results
 
 
-def follow(wanted: Wanted, name: str, problem: Problem) -> Sequence[Tensor]:
+def follow(wanted: Wanted, backend: str, problem: Problem) -> Sequence[Tensor]:
     """What is `wanted` of a problem that `describe` gave, from the backend of that name."""
-    is_direct, is_output = is_unobserved(), wanted.beyond_output is None
-    if problem.top_k is not None and name == "cpu" and (is_output or wanted is OUTPUT_AND_LSE):
-        # `torch.jit.trace` demands the same graph when it traces again without gradients.
-        is_trained = autograd.last_learned(problem) is not None and not torch.jit.is_tracing()
-        problem = cpu.with_room_for_kept_keys(problem) if is_trained else problem
-    route: Route
-    is_plain = is_direct and extension.are_plain(problem)
+    is_direct = is_plain(problem) and not is_profiling()  # a profile lists operators
+    if is_direct and problem.query.dim() == 4:
+        return _at_rank_4(wanted, backend, True, problem)
+    route = partial(over_batch_axes, partial(_at_rank_4, wanted, backend, is_direct))
+    if not sharding.is_sharded(problem):
+        return route(problem)
+    if wanted is WEIGHTS:  # its value gets no gradient, which `redistribute` cannot pass back
+        problem = problem._replace(value=problem.value.detach())
+    return sharding.on_each_shard(route, problem)
+
+
+def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) -> Sequence[Tensor]:
     if not is_direct and is_exporting_to_onnx():
-        route = wanted.onnx
-    elif name == "reference":
-        route = wanted.reference
-    elif name == "sdpa":
-        route = _through_sdpa
-    elif not is_plain:
-        # An exported program may yet be trained, and so keeps the operator that serves both.
-        is_inference = _is_compiling_for_now() and autograd.last_learned(problem) is None
-        route = _for_inference if is_output and is_inference else wanted.operator
-    elif (learned := autograd.last_learned(problem)) is None:
-        route = wanted.kernel
-    elif is_output and learned < autograd.OPERANDS:
-        route = autograd.of_operands
-    else:
-        route = wanted.function
+        return wanted.onnx(problem)[: wanted.results]
+    if backend == "reference":
+        return wanted.reference(problem)[: wanted.results]
+    if backend == "sdpa":
+        return [sdpa.attention(problem)]
 
-    if not is_plain and sharding.is_sharded(problem):
-        if wanted is WEIGHTS:  # its value gets no gradient, which `redistribute` cannot pass back
-            problem = problem._replace(value=problem.value.detach())
-        return sharding.on_each_shard(partial(over_batch_axes, partial(route, name)), problem)
-    if problem.query.dim() == 4:
-        return route(name, problem)
-    return over_batch_axes(partial(route, name), problem)
+    is_learned, training = autograd.is_learned(problem), wanted.training
+    if is_direct and not is_learned:
+        return wanted.inference(backend, problem)[: wanted.results]
+    # `torch.jit.trace` demands the same graph when it traces again without gradients.
+    is_top_k = problem.top_k is not None and training.operator is library.attention
+    if is_learned and is_top_k and backend == "cpu" and not torch.jit.is_tracing():
+        problem = cpu.with_room_for_kept_keys(problem)
+    if is_direct:
+        return training.record((backend, *problem), training.kernel)[: wanted.results]
+    flops.tell_counters()
+    if wanted.beyond_output is None and not is_learned and not _may_be_trained_later():
+        return [library.inference(backend, *problem)]
+    return training.operator(backend, *problem)[: wanted.results]
 
 
-def _through_sdpa(backend: str, problem: Problem) -> Sequence[Tensor]:
-    return [sdpa.attention(problem)]
-
-
-def _for_inference(backend: str, problem: Problem) -> Sequence[Tensor]:
-    return [library.inference(backend, *problem)]
-
-
-def _is_compiling_for_now() -> bool:
-    return torch.compiler.is_compiling() and not _is_exporting()
-
-
-@run_while_tracing  # traced, it would always be True in torch 2.11
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
+@run_while_tracing  # traced, `is_exporting` would always be True in torch 2.11
+def _may_be_trained_later() -> bool:
+    """If so, the graph keeps the operator that serves both routes."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()

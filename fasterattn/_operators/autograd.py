@@ -9,7 +9,6 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.eager import is_plain
 from fasterattn._core.problem import Problem, Role, Saved, fields_with
-from fasterattn._core.torch_internals import SingleLevelFunction
 from fasterattn._operators import library, saving
 from fasterattn._operators.algebra import total_of
 from fasterattn._operators.differentiable import (
@@ -19,59 +18,23 @@ from fasterattn._operators.differentiable import (
     may_be_differentiated,
     without_derivative,
 )
-from fasterattn._operators.higher_order import as_fields, derivative, variables_in
+from fasterattn._operators.higher_order import SHOWN_FIELDS, as_fields, derivative, variables_in
 from fasterattn._operators.recompute import FORWARD, REVERSE, Tensors
 from fasterattn._operators.sinks import changes_like, sink_grads
 
-OPERANDS = 3  # query, key and value are a problem's first fields
-_DIFFERENTIABLE = [Problem._fields.index(name) for name in fields_with(Role.DIFFERENTIABLE)][::-1]
+_OPERANDS = 3  # query, key and value are a problem's first fields
+_DIFFERENTIABLE = [Problem._fields.index(name) for name in fields_with(Role.DIFFERENTIABLE)]
 # Among the arguments of the backward operator.
 _RESULT_GRADS, _WITH_BIAS_GRAD, _BACKWARD_FIELDS = slice(3, 5), 5, 6
 
 
-def last_learned(problem: Any) -> int | None:
-    """The place of the last field of a `Problem` that needs a gradient, if any does."""
+def is_learned(problem: Any) -> bool:
+    """Whether any field of a `Problem` needs a gradient."""
     if torch.is_grad_enabled():
         for place in _DIFFERENTIABLE:
             if (field := problem[place]) is not None and field.requires_grad:
-                return place
-    return None
-
-
-def of_operands(backend: str, problem: Problem) -> tuple[Tensor]:
-    """The output, for plain tensors of which only operands are learned."""
-    return (_apply(problem[0], problem[1], problem[2], backend, problem),)
-
-
-class FasterAttention(SingleLevelFunction):
-    """The usual training call, at half the operator's overhead: three gradients and one result."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        _, _, _, ctx.backend, problem = arguments  # autograd is shown the three operands
-        output, saved = backends.kernels(ctx.backend).forward(problem, True)
-        assert saved is not None
-        kept, residual, statistics = saved
-        kept = saving.watched(ctx, output) if kept is output else kept
-        saving.save(ctx, problem, kept, residual, statistics)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *operand_grads(ctx.backend, *_restore(ctx), output_grad), None, None
-
-
-def operand_grads(backend: str, problem: Problem, saved: Saved, output_grad: Tensor) -> Tensors:
-    given = problem, saved, output_grad, None, False
-    if torch.is_grad_enabled() or not is_plain((output_grad, *saved, *problem)):
-        return _backward(backend, *library.backward_arguments(*given))[:OPERANDS]
-    return backends.kernels(backend).backward(*given)[:OPERANDS]
-
-
-def saved_again(backend: str, problem: Problem) -> Saved:
-    """For when the caller has changed the output in place."""
-    with torch.no_grad():
-        return library.saved_of(attention(backend, *problem))
+                return True
+    return False
 
 
 def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
@@ -79,12 +42,21 @@ def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
     ctx.backend, ctx.learned = inputs[0], variables_in(ctx.needs_input_grad[1:], absent=False)
     kept, residual, statistics = library.saved_of(results)
     kept = saving.watched_or_copied(ctx, kept) if kept is results[0] else kept
-    saving.save(ctx, Problem(*inputs[1:]), kept, residual, statistics)
+    problem = Problem(*inputs[1:])
+    if problem.top_k is not None:
+        # Hooks may save floats in 16 bits, which would change the kept keys and the thresholds.
+        ctx.dtype, statistics = statistics.dtype, statistics.view(torch.int32)
+    saving.save(ctx, problem, kept, residual, statistics)
 
 
 def _restore(ctx: Any) -> tuple[Problem, Saved]:
-    problem, saved = saving.restore(ctx)
-    return problem, saved_again(ctx.backend, problem) if saving.was_changed(ctx) else Saved(*saved)
+    problem, (kept, residual, statistics) = saving.restore(ctx)
+    if saving.was_changed(ctx):  # the output, in place
+        with torch.no_grad():
+            return problem, library.saved_of(attention(ctx.backend, *problem))
+    if problem.top_k is not None:
+        statistics = statistics.contiguous().view(ctx.dtype)
+    return problem, Saved(kept, residual, statistics)
 
 
 def _grads(ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Any) -> Tensors:
@@ -95,9 +67,11 @@ def _grads(ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: An
     bias = problem.bias if learns_bias else None
     shifts_rows = bias is not None and bias.shape[3] == 1
     from_kernel = bias is not None and not shifts_rows
-    *of_operands, bias_grad = _backward(
-        ctx.backend, *library.backward_arguments(problem, saved, output_grad, lse_grad, from_kernel)
-    )
+    given = problem, saved, output_grad, lse_grad, from_kernel
+    if torch.is_grad_enabled() or not is_plain((output_grad, lse_grad, *saved, *problem)):
+        *of_operands, bias_grad = _backward(ctx.backend, *library.backward_arguments(*given))
+    else:
+        *of_operands, bias_grad = backends.kernels(ctx.backend).backward(*given)
     bias_grad, sinks_grad = bias_grad if from_kernel else None, None
     if shifts_rows or learns_sinks:
         # The gradients of a row's logits add up to its lse's; the keys have what the sink leaves.
@@ -144,13 +118,13 @@ def _backward_grads(ctx: Any, *grads: Tensor | None) -> Tensors:
     *of_variables, of_output_grad, of_lse_grad = derivative(
         ctx.backend, problem, REVERSE * 2, [*result_grads, *grads, None], wanted
     )
-    return None, None, None, of_output_grad, of_lse_grad, None, *as_fields(of_variables), None
+    return None, None, None, of_output_grad, of_lse_grad, None, *as_fields(of_variables)
 
 
 def _backward_tangents(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tensors:
     backend, *arguments = inputs
     problem, saved, output_grad, lse_grad, with_bias_grad = library.read_backward(*arguments)
-    along, wanted = variables_in(tangents[_BACKWARD_FIELDS:]), [True] * OPERANDS + [with_bias_grad]
+    along, wanted = variables_in(tangents[_BACKWARD_FIELDS:]), [True] * _OPERANDS + [with_bias_grad]
     terms = []
     if any(tangent is not None for tangent in along):
         # A Hessian is symmetric, so pushing a tangent through it is pulling it back.
@@ -165,18 +139,25 @@ def _backward_tangents(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tens
     return tuple(total_of(*parts) if is_wanted else None for is_wanted, *parts in by_result)
 
 
-_apply = FasterAttention.apply
 attention = differentiable(
-    "FasterAttentionOperator",
+    "FasterAttention",
     library.attention,
     library.run_attention,
-    Rules(_save, _grads, _tangents, lambda _, results: results[2:], library.attention_for_onnx),
+    Rules(
+        1 + SHOWN_FIELDS,
+        _save,
+        _grads,
+        _tangents,
+        constants=lambda _, results: results[3:] if results[2] is None else results[2:],
+        for_onnx=library.attention_for_onnx,
+    ),
 )
 _backward = differentiable(
     "FasterAttentionGrad",
     library.attention_backward,
     library.run_backward,
     Rules(
+        _BACKWARD_FIELDS + SHOWN_FIELDS,
         _save_backward,
         _backward_grads,
         _backward_tangents,

@@ -1,11 +1,11 @@
 """Attaches derivatives to an operator, so that it behaves as torch's own do.
 
 `torch.library.register_autograd` is not enough: torch.func cannot see through it, and forward mode
-silently takes the derivative for zero. It serves only on a torch that lacks the internals for more.
+silently takes the derivative for zero.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import UnpackedDualTensor, unpack_dual
 
 from fasterattn._core import torch_internals
 from fasterattn._core.eager import is_plain
+from fasterattn._operators import flops
 
 _library = torch.library.Library("fasterattn", "IMPL")
 
@@ -20,6 +21,8 @@ _library = torch.library.Library("fasterattn", "IMPL")
 class Rules(NamedTuple):
     """An operator's derivatives. A gradient or a tangent that is zero may be None."""
 
+    # How many inputs come first that may have a derivative. Autograd is shown only those.
+    shown: int
     # (ctx, inputs, results): keeps what `grads` needs.
     save: Callable[..., None]
     # (ctx, *gradients of the results): those of the inputs.
@@ -33,13 +36,17 @@ class Rules(NamedTuple):
 
 
 class Differentiable(NamedTuple):
-    """Two ways to make one call. Both take the operator's arguments."""
+    """One autograd function, and the two ways into it."""
 
     operator: Callable[..., Any]
-    directly: Callable[..., Any]  # past the dispatcher, and so only for what `is_plain`
+    # (inputs, kernel): past the dispatcher, and so only for what `is_plain`.
+    record: Callable[[Sequence[Any], Callable[..., Any]], Any]
+    kernel: Callable[..., Any]
 
     def __call__(self, *inputs: Any) -> Any:
-        return (self.directly if is_plain(inputs) else self.operator)(*inputs)
+        if not is_plain(inputs):
+            return self.operator(*inputs)
+        return self.record(inputs, self.kernel) if torch.is_grad_enabled() else self.kernel(*inputs)
 
 
 def may_be_differentiated() -> bool:
@@ -49,68 +56,61 @@ def may_be_differentiated() -> bool:
 
 def differentiable(name: str, op: Any, kernel: Callable[..., Any], rules: Rules) -> Differentiable:
     """Registers `rules` for `op`, which runs `kernel`."""
-    if not torch_internals.HAS_DISPATCH_INTERNALS:
-        call = _with_public_derivative(name, op, rules)
-        return Differentiable(call, call)
+    shown = rules.shown
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        *inputs, run = arguments
+        inputs, run, may_have_tangents = arguments[-1]
         results = run(*inputs)
-        _record(ctx, rules, inputs, results)
-        if run is not kernel:  # which is never given a tangent
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*rules.constants(inputs, results))
+        if True in ctx.needs_input_grad:
+            rules.save(ctx, inputs, results)
+        if may_have_tangents:
             _save_call(ctx, inputs, results)
         return results
+
+    def backward(ctx: Any, *result_grads: Tensor | None) -> Any:
+        return *rules.grads(ctx, *result_grads)[:shown], None
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         # torch turns forward mode off here, which would hide the tangents of outer transforms.
         with torch_internals.forward_mode_enabled():
             return rules.tangents(*_restore_call(ctx), tangents[:-1])
 
-    function = _function(
-        name,
-        torch_internals.SingleLevelFunction,
-        forward=forward,
-        backward=lambda *arguments: (*rules.grads(*arguments), None),
-        jvp=jvp,
+    methods = {each.__name__: staticmethod(each) for each in (forward, backward, jvp)}
+    function: Any = type(name, (torch_internals.SingleLevelFunction,), methods)
+
+    def through_function(inputs: Sequence[Any], run: Callable[..., Any]) -> Any:
+        with torch_internals.allow_single_level():
+            return function.apply(*inputs[:shown], (inputs, run, True))
+
+    _on_autograd(op, through_function, rules.for_onnx)
+    return Differentiable(
+        op, lambda inputs, run: function.apply(*inputs[:shown], (inputs, run, False)), kernel
     )
 
-    def autograd_kernel(keys: Any, *inputs: Any) -> Any:
-        if rules.for_onnx is not None and torch_internals.is_exporting_to_onnx():
-            return rules.for_onnx(*inputs)
-        run = torch_internals.below_autograd(op, keys)
-        if not _needs_derivative(inputs):
-            return run(*inputs)
-        with torch_internals.allow_single_level():
-            return function.apply(*inputs, run)
 
-    def directly(*inputs: Any) -> Any:
-        return function.apply(*inputs, kernel) if torch.is_grad_enabled() else kernel(*inputs)
-
-    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
-    return Differentiable(op, directly)
-
-
-def without_derivative(op: Any, otherwise: Callable[..., Any]) -> None:
-    """Has `op` give way to its differentiable twin wherever a derivative may be wanted."""
-
-    def autograd_kernel(keys: Any, *inputs: Any) -> Any:
-        if _needs_derivative(inputs) or not torch_internals.HAS_DISPATCH_INTERNALS:
-            return otherwise(*inputs)
-        return torch_internals.below_autograd(op, keys)(*inputs)
-
-    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+def without_derivative(op: Any, twin: Callable[..., Any]) -> None:
+    """Has `op` give way to its differentiable `twin` wherever a derivative may be wanted."""
+    _on_autograd(op, lambda inputs, _: twin(*inputs), twin)
 
 
 def constant(op: Any, for_onnx: Callable[..., Any]) -> None:
     """For an operator whose result has no derivative. `for_onnx` is as in `Rules`."""
+    _on_autograd(op, lambda inputs, run: run(*inputs), for_onnx)
 
+
+def _on_autograd(
+    op: Any, with_derivative: Callable[..., Any], for_onnx: Callable[..., Any] | None
+) -> None:
     def autograd_kernel(keys: Any, *inputs: Any) -> Any:
-        if torch_internals.is_exporting_to_onnx():
+        flops.tell_counters()
+        if for_onnx is not None and torch_internals.is_exporting_to_onnx():
             return for_onnx(*inputs)
-        return torch_internals.below_autograd(op, keys)(*inputs)
+        run = torch_internals.below_autograd(op, keys)
+        return with_derivative(inputs, run) if _needs_derivative(inputs) else run(*inputs)
 
-    if torch_internals.HAS_DISPATCH_INTERNALS:
-        _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
+    _library.impl(op, autograd_kernel, "Autograd", with_keyset=True)
 
 
 def _needs_derivative(inputs: Sequence[Any]) -> bool:
@@ -123,13 +123,6 @@ def _needs_derivative(inputs: Sequence[Any]) -> bool:
 def _unpacked(tensor: Tensor) -> UnpackedDualTensor:
     # There is only one level, and a compiled graph enters it without telling Python.
     return unpack_dual(tensor, level=0)
-
-
-def _record(ctx: Any, rules: Rules, inputs: Sequence[Any], results: Any) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*rules.constants(inputs, results))
-    if any(ctx.needs_input_grad):
-        rules.save(ctx, inputs, results)
 
 
 def _save_call(ctx: Any, inputs: Sequence[Any], results: Any) -> None:
@@ -146,35 +139,3 @@ def _restore_call(ctx: Any) -> tuple[list[Any], Sequence[Tensor]]:
     given = zip(tensors, numbers, strict=False)
     inputs = [number if x is None else _unpacked(x).primal for x, number in given]
     return inputs, tensors[len(numbers) :]
-
-
-def _with_public_derivative(name: str, op: Any, rules: Rules) -> Callable[..., Any]:
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        _record(ctx, rules, inputs, output)
-
-    def given_grads(ctx: Any, *result_grads: Any) -> Any:
-        return rules.grads(ctx, *result_grads)[: len(ctx.needs_input_grad)]
-
-    torch.library.register_autograd(op, given_grads, setup_context=setup_context)
-    function = _function(
-        name,
-        torch.autograd.Function,
-        forward=lambda *inputs: op(*inputs),
-        setup_context=setup_context,
-        backward=rules.grads,
-        jvp=_refuse_forward_mode,
-    )
-    function.generate_vmap_rule = True
-    # The compiler takes no function that has a `jvp`.
-    return lambda *inputs: (op if torch.compiler.is_compiling() else function.apply)(*inputs)
-
-
-def _refuse_forward_mode(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"fasterattn has no forward-mode derivatives on torch {torch.__version__}, which lacks "
-        f'{", ".join(torch_internals.MISSING)}; use another release, or backend="reference"'
-    )
-
-
-def _function(name: str, base: type, **methods: Callable[..., Any]) -> Any:
-    return type(name, (base,), {key: staticmethod(method) for key, method in methods.items()})

@@ -3,45 +3,32 @@
 As for torch's own attention, they count matrix products, and no mask or window lowers them.
 """
 
-import importlib.machinery
+import functools
 import math
 import sys
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from fasterattn._core.eager import is_plain
 from fasterattn._core.problem import Problem, most_keys
+from fasterattn._core.torch_internals import dispatch_modes, run_while_tracing
 from fasterattn._operators import library
 
-_COUNTER = "torch.utils.flop_counter"
+
+@run_while_tracing
+def tell_counters() -> None:
+    """Before an operator runs. The counter imports Triton, which is too slow for our own import."""
+    if module := sys.modules.get("torch.utils.flop_counter"):
+        formulas = _registered(module)
+        for mode in dispatch_modes():
+            # A counter copies the registry when it is made.
+            if isinstance(counter := getattr(mode, "counter", None), module.FlopCounterMode):
+                counter.flop_registry = formulas | counter.flop_registry
 
 
-def count_when_asked() -> None:
-    """The counter imports Triton, which is slow, so the formulas wait until it is imported."""
-    if _COUNTER in sys.modules:
-        _register(sys.modules[_COUNTER])
-    else:
-        sys.meta_path.insert(0, _CounterFinder())
-
-
-class _CounterFinder:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != _COUNTER:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_register(module: ModuleType) -> None:
-            execute(module)
-            _register(module)
-
-        spec.loader.exec_module = execute_and_register
-        return spec
-
-
-def _register(counter: ModuleType) -> None:
+@functools.cache
+def _registered(module: Any) -> dict[Any, Any]:
     formulas = {
         "attention": _forward,
         "attention_inference": _forward,
@@ -50,8 +37,9 @@ def _register(counter: ModuleType) -> None:
         "top_k_indices": _scores,
         "derivative": _derivative,
     }
-    for name, formula in formulas.items():
-        counter.register_flop_formula(getattr(torch.ops.fasterattn, name), get_raw=True)(formula)
+    by_operator = {getattr(torch.ops.fasterattn, name): x for name, x in formulas.items()}
+    module.flop_registry.update(by_operator)
+    return by_operator
 
 
 def _scores(backend: str, *fields: Any, **_: Any) -> int:

@@ -5,6 +5,7 @@ those are fixed. So each travels as one flat tensor, beside flags for what that 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,10 @@ from fasterattn._operators.vmap import call_on_each
 
 _OWN = ["str steps", "Tensor directions", "bool[] given", "bool[] wanted"]
 _DIRECTIONS, _FIELDS = 2, 1 + len(_OWN)  # places among the operator's arguments
+_VARIABLES = [Problem._fields.index(name) for name in VARIABLES]
+_SLOPES = Problem._fields.index("alibi_slopes")  # which must be seen to be refused a derivative
+SHOWN_FIELDS = 1 + max(*_VARIABLES, _SLOPES)  # to autograd
+_pick_variables = operator.itemgetter(*_VARIABLES)
 
 
 def derivative(
@@ -46,16 +51,18 @@ def derivative(
 
 
 def variables_in(fields: Sequence[Any], absent: Any = None) -> list[Any]:
-    """Of one entry for each field of a `Problem`, those of the variables."""
-    by_name = dict(zip(Problem._fields, fields, strict=False))
-    if by_name["alibi_slopes"] is not absent:
+    """Of one entry for each of the `SHOWN_FIELDS`, those of the variables."""
+    if fields[_SLOPES] is not absent:
         raise ValueError(LEARNED_SLOPES)
-    return [by_name[name] for name in VARIABLES]
+    return [*_pick_variables(fields)]
 
 
-def as_fields(of_variables: Tensors) -> tuple[Tensor | None, ...]:
+def as_fields(of_variables: Tensors) -> Tensors:
     """The inverse of `variables_in`."""
-    return tuple(map(dict(zip(VARIABLES, of_variables, strict=True)).get, Problem._fields))
+    fields: list[Tensor | None] = [None] * SHOWN_FIELDS
+    for n, place in enumerate(_VARIABLES):
+        fields[place] = of_variables[n]
+    return fields
 
 
 def _shape(problem: Problem, name: str) -> Sequence[int]:
@@ -156,5 +163,9 @@ def _tangent(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tensor:
     return _call(backend, steps + FORWARD, flat, [*given, *more], wanted, *problem)
 
 
-operator = library.define("derivative", [*_OWN, *library.REQUIRED_FIELDS], 1, _run, _zeros, _mapped)
-_call = differentiable("FasterAttentionDerivative", operator, _run, Rules(_save, _grads, _tangent))
+_call = differentiable(
+    "FasterAttentionDerivative",
+    library.define("derivative", [*_OWN, *library.REQUIRED_FIELDS], 1, _run, _zeros, _mapped),
+    _run,
+    Rules(_FIELDS + SHOWN_FIELDS, _save, _grads, _tangent),
+)

@@ -41,11 +41,17 @@ REQUIRED_FIELDS, _OPTIONAL_FIELDS = _FIELDS[:_REQUIRED], [f"{x}=None" for x in _
 
 def run_attention(backend: str, *fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp, what restores a 16-bit output's precision, the statistics."""
+    output, _, precise, statistics = run_without_lse(backend, *fields)
+    lse = statistics[:, :, 0] + statistics[:, :, 1].log()
+    return output, lse, _nothing(output) if precise is None else precise, statistics
+
+
+def run_without_lse(backend: str, *fields: Any) -> tuple[Tensor, None, Tensor | None, Tensor]:
+    """The same with None, which an operator cannot return, for what a backward pass can spare."""
     output, saved = backends.kernels(backend).forward(Problem(*fields), True)
     assert saved is not None
-    lse = saved.statistics[:, :, 0] + saved.statistics[:, :, 1].log()
     precise = saved.output if saved.residual is None else saved.residual
-    return output, lse, _nothing(output) if precise is output else precise, saved.statistics
+    return output, None, None if precise is output else precise, saved.statistics
 
 
 def saved_of(results: tuple[Tensor, ...]) -> Saved:
@@ -140,7 +146,7 @@ def weights_for_onnx(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
     return onnx.weights(problem), empty_statistics(problem)
 
 
-def _run_top_k_indices(backend: str, *fields: Any) -> Tensor:
+def run_top_k_indices(backend: str, *fields: Any) -> Tensor:
     return backends.kernels(backend).top_k_indices(Problem(*fields))
 
 
@@ -206,7 +212,7 @@ inference = define(
 )
 weights = define("weights", REQUIRED_FIELDS, 2, run_weights, _fake_weights)
 top_k_indices = define(
-    "top_k_indices", REQUIRED_FIELDS, 1, _run_top_k_indices, _fake_top_k_indices, _map_top_k_indices
+    "top_k_indices", REQUIRED_FIELDS, 1, run_top_k_indices, _fake_top_k_indices, _map_top_k_indices
 )
 attention_backward = define(
     "attention_backward",

@@ -9,7 +9,7 @@ from torch import Tensor
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._operators import formulas, library, saving
 from fasterattn._operators.differentiable import Rules, differentiable, may_be_differentiated
-from fasterattn._operators.higher_order import as_fields, variables_in
+from fasterattn._operators.higher_order import SHOWN_FIELDS, as_fields, variables_in
 from fasterattn._operators.recompute import VARIABLES, Tensors
 from fasterattn._operators.sinks import changes_like, sink_grads
 from fasterattn.backends.reference import per_query_head, without_autocast
@@ -71,5 +71,12 @@ weights = differentiable(
     "FasterAttentionWeights",
     library.weights,
     library.run_weights,
-    Rules(_save, _grads, _tangents, lambda _, results: results[1:], library.weights_for_onnx),
+    Rules(
+        1 + SHOWN_FIELDS,
+        _save,
+        _grads,
+        _tangents,
+        lambda _, results: results[1:],
+        library.weights_for_onnx,
+    ),
 )

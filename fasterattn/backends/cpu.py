@@ -1,7 +1,5 @@
 """The C++ kernels: this module allocates their results and meets their few preconditions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,10 +25,7 @@ _MOST_BIAS_COPY_ELEMENTS = 2**20
 # Each saved key takes 4 bytes a row until the backward pass. Past this, thresholds serve instead.
 _MOST_SAVED_KEYS = 256
 
-# The keywords of `attention` that the fast route honours, or else declines.
-SIMPLE_OPTIONS = ("mask", "bias", "causal", "query_offset", "scale", "dropout_p")
-# The output and the statistics; the mask and the bias; and causal, query_offset and scale.
-SimpleCall = tuple[Tensor, Tensor, Tensor | None, Tensor | None, tuple[object, ...]]
+forward_if_simple = extension.forward_if_simple  # see csrc/python/simple_calls.h
 
 
 def with_room_for_kept_keys(problem: Problem) -> Problem:
@@ -66,30 +61,6 @@ def _start_unused_rows(problem: Problem, statistics: Tensor, rows: slice) -> Non
         sinks = problem.sinks[:, None].clamp(min=torch.finfo(statistics.dtype).min)
         statistics[:, :, 0, rows] = sinks
         statistics[:, :, 1, rows] = (problem.sinks[:, None] - sinks).exp()
-
-
-def forward_if_simple(
-    query: object, key: object, value: object, options: dict[str, Any]
-) -> Tensor | SimpleCall | None:
-    """The fast route, on unchecked arguments; None if they need a closer look.
-
-    `options` may use only `SIMPLE_OPTIONS`. The result is the output, unless an operand is learned.
-    """
-    dropout_p, mask, bias = options["dropout_p"], options["mask"], options["bias"]
-    if type(dropout_p) is not float or dropout_p:
-        return None
-    numbers = options["causal"], options["query_offset"], options["scale"]
-    result = extension.forward_if_simple(
-        (query, key, value, mask, bias), numbers, torch.is_grad_enabled(), torch.get_num_threads()
-    )
-    return (*result, mask, bias, numbers) if isinstance(result, tuple) else result
-
-
-def backward_if_simple(
-    tensors: tuple[Tensor | None, ...], numbers: tuple[object, ...], output_grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor] | None:
-    """`tensors` are the operands, then the mask, bias, output and statistics of a `SimpleCall`."""
-    return extension.backward_if_simple(tensors, numbers, output_grad, torch.get_num_threads())
 
 
 def weights(problem: Problem) -> tuple[Tensor, Tensor]:

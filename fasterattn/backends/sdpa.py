@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fasterattn._core.problem import Problem, Role, fields_with, score_dtype
+from fasterattn._core.torch_internals import without_function_modes
 from fasterattn.backends import reference
 
 # Of head sizes, strides and addresses, in elements. torch's memory-efficient kernel needs it, and
@@ -142,6 +143,8 @@ def _aligned(operand: Tensor) -> Tensor:
 def _torch_attention(*arguments: object, scale: float) -> Tensor:
     """torch's own code for the operator, even while `activate` has replaced that by ours."""
     operator = torch.ops.aten.scaled_dot_product_attention.default
+    if not torch.compiler.is_dynamo_compiling():
+        return operator.decompose(*arguments, scale=scale)
     # Dynamo records the operator. If that is ours, it comes back here once, outside Dynamo.
-    call = operator if torch.compiler.is_dynamo_compiling() else operator.decompose
-    return call(*arguments, scale=scale)
+    with without_function_modes():
+        return operator(*arguments, scale=scale)

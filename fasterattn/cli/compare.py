@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import json
 import math
 import sys
+from pathlib import Path
 
 import torch
 
@@ -11,7 +13,6 @@ from fasterattn._core import extras
 from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._request import AUDIO_SECONDS, MAX_TOKENS, NEW_TOKENS, Request
-from fasterattn.cli._text_file import read_text
 from fasterattn.cli._verdict import verdict
 from fasterattn.cli.errors import CommandError
 
@@ -98,6 +99,23 @@ def _request(arguments: argparse.Namespace) -> Request:
         audio_seconds=arguments.audio_seconds,
         new_tokens=arguments.new_tokens,
     )
+
+
+def read_text(name: str) -> str:
+    """The text of the file, or of standard input for "-", with \\n line ends and no outer space."""
+    try:
+        content = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        encoding = json.detect_encoding(content)  # an -le or -be is a guess, for want of a mark
+        text = content.decode("utf-8" if encoding.endswith(("-le", "-be")) else encoding)
+    except OSError as error:
+        raise CommandError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise CommandError(f"{name} cannot be read as text ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise CommandError(f"{name} holds binary data or unmarked UTF-16; save it as UTF-8 text")
+    if not (text := text.replace("\r\n", "\n").replace("\r", "\n").strip()):
+        raise CommandError(f"{name} is empty: there is no text to run the model on")
+    return text
 
 
 def _counts(text: str) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fasterattn._core import checks, held_numbers
+from fasterattn._core.settings import Settings
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.normalise import autocast
 
@@ -74,7 +75,12 @@ def unstacked(name: str, stack: Any, count: int, layout: Layout) -> tuple[Tensor
 
 
 def score_options(
-    softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any, top_k: Any
+    softmax_scale: Any,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    settings: Settings,
 ) -> dict[str, Any]:
     """Keywords of `attention`, all checked but the slopes."""
     if (softcap := checks.finite("softcap", softcap)) < 0:
@@ -85,7 +91,7 @@ def score_options(
         "window": _window(window_size),
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": alibi_slopes,
-        "top_k": None if top_k is None else checks.count("top_k", top_k, 1),
+        **settings.checked()._asdict(),
     }
 
 

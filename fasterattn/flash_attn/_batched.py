@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fasterattn._core.fx import leaf
+from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import attention
 from fasterattn.flash_attn import _arguments
 from fasterattn.flash_attn._arguments import BATCHED, score_options, training_options
@@ -46,7 +47,9 @@ def flash_attn_func(
         The output `[B, L, H, Ev]`; or that, the lse `[B, H, L]` and an empty tensor. A query that
         sees no key gives zeros, and an lse of `+inf`.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     return _attend(q, k, v, ("k", "v"), options)
 
@@ -67,7 +70,9 @@ def flash_attn_kvpacked_func(
     top_k: int | None = None,
 ) -> Any:
     """`flash_attn_func` with the keys and values in one tensor, `[B, S, 2, Hkv, E]`."""
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, BATCHED)
     return _attend(q, k, v, ("k in kv", "v in kv"), options)
@@ -88,7 +93,9 @@ def flash_attn_qkvpacked_func(
     top_k: int | None = None,
 ) -> Any:
     """`flash_attn_func` with the queries, keys and values in one tensor, `[B, L, 3, H, E]`."""
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, BATCHED)
     return _attend(q, k, v, ("k in qkv", "v in qkv"), options)
@@ -97,7 +104,7 @@ def flash_attn_qkvpacked_func(
 def _attend(q: Any, k: Any, v: Any, names: tuple[str, str], options: dict[str, Any]) -> Any:
     q, k, v = _arguments.operands(q, k, v, BATCHED, names)
     _arguments.check_batch(names[0], k, q)
-    # An offset that nothing reads would keep the call off the fast route.
+    # An offset that nothing reads would keep the call off the short cut.
     if options["causal"] or options["window"] or options["alibi_slopes"] is not None:
         options["query_offset"] = k.shape[1] - q.shape[1]
     results = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)

@@ -1,6 +1,6 @@
 """Between a padded batch and a packed one."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def unpad_input(
         hidden_states.flatten(0, 1).index_select(0, indices),
         indices,
         functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
-        int(lengths.max()) if lengths.shape[0] else 0,
+        cast(int, lengths.max().item()) if lengths.shape[0] else 0,
         used.sum(1, dtype=torch.int32),
     )
 

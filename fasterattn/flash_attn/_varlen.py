@@ -8,6 +8,7 @@ from torch import Tensor
 from fasterattn._core import checks
 from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
+from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import varlen_attention
 from fasterattn._functional.normalise import Cache, Packing, describe
 from fasterattn._operators.forward_only import refusing_gradients
@@ -55,7 +56,9 @@ def flash_attn_varlen_func(
         The output `[query tokens, H, Ev]`; or that, the lse `[H, query tokens]` and an empty
         tensor.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if block_table is not None:
@@ -83,7 +86,9 @@ def flash_attn_varlen_kvpacked_func(
     top_k: int | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with the keys and values in one tensor, `[tokens, 2, Hkv, E]`."""
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, PACKED)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -107,7 +112,9 @@ def flash_attn_varlen_qkvpacked_func(
     top_k: int | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with all three operands in one tensor, `[tokens, 3, H, E]`."""
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes, top_k)
+    options = score_options(
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+    )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, PACKED)
     checks.check_offsets("cu_seqlens", cu_seqlens, q.device)

@@ -1,4 +1,7 @@
-"""Finds the models and layers that `convert` can switch, and says why it cannot switch others."""
+"""Finds the models and layers that `convert` can switch, and says why it cannot switch others.
+
+Attention layers are told by their names. That decides only what is refused or watched.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,99 +10,102 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from fasterattn._adapters import wrappers
-from fasterattn.huggingface._architectures import has_own_attention
-from fasterattn.huggingface._switching import NAME, is_layer
-
-_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
+from fasterattn.huggingface._architectures import (
+    extends_transformers,
+    is_transformers,
+    may_call_interface,
+)
+from fasterattn.huggingface._places import place_of
 
 
 @dataclass
 class Found:
     """What a module holds of transformers' attention."""
 
-    models: list[PreTrainedModel] = field(default_factory=list)  # outermost, and can be switched
-    layers: list[Module] = field(default_factory=list)  # of a switched model that is not held
+    parts: list[Module] = field(default_factory=list)  # models, or parts of one that is ours
+    doubtful: list[Module] = field(default_factory=list)  # layers with other code round them
     obstacles: set[str] = field(default_factory=set)  # why any attention cannot be switched
 
 
 def find(root: Module) -> Found:
-    found, covered = Found(), set[Module]()
-    for module in root.modules():
-        is_model = isinstance(module, PreTrainedModel)
-        if module in covered or not (is_model or is_layer(module)):
-            continue
-        covered.update(module.modules())
+    found = Found()
+    for part in outermost(root):
+        layers = [module for module in part.modules() if _is_layer(module)]
         # Code that is not transformers' would misread the masks, so none of its model is switched.
-        if replaced := _replaced_attention(module):
-            found.obstacles |= replaced
-        elif isinstance(module, PreTrainedModel):
-            if _holds_attention_layer(module):
-                found.models.append(module)
-            found.obstacles |= _own_attention(module)
-        elif _runs_ours(module):
-            found.layers.append(module)
+        if replaced := [*filter(_is_replaced, layers), *_in_place_of(layers, part)]:
+            found.obstacles |= {
+                f"{type(module).__name__} runs code that does not call transformers' attention "
+                "interface (restore the model's own layer and forward, or use "
+                "fasterattn.activate() if that code calls scaled_dot_product_attention)"
+                for module in replaced
+            }
+        elif isinstance(part, PreTrainedModel) or place_of(part):
+            found.parts += [part] if layers else []
+            found.doubtful += filter(_is_wrapped, layers)
+            found.obstacles |= {
+                f"{each.config.model_type} does not call transformers' attention interface (use "
+                "fasterattn.activate() if it calls scaled_dot_product_attention)"
+                for each in part.modules()
+                if isinstance(each, PreTrainedModel) and has_own_attention(each)
+            }
         else:
             found.obstacles.add(
-                f"{type(module).__name__} belongs to a Hugging Face model that is not converted "
+                f"{type(part).__name__} belongs to a Hugging Face model that is not converted "
                 "(convert the whole model first)"
             )
     return found
 
 
-def _runs_ours(layer: Module) -> bool:
-    config = getattr(layer, "config", None)
-    return getattr(config, "_attn_implementation", None) == NAME
+def outermost(module: Module) -> list[Module]:
+    """The models in it, and any parts of a model that it does not hold."""
+    if isinstance(module, PreTrainedModel) or place_of(module) or _is_layer(module):
+        return [module]
+    return [*dict.fromkeys(part for child in module.children() for part in outermost(child))]
 
 
-def _replaced_attention(model: Module) -> set[str]:
-    """The attention layers whose `forward`, or whose place in a block, other code has taken."""
-    layers = {module for module in model.modules() if is_layer(module)}
-    replaced = [layer for layer in layers if _INTERFACE not in wrappers.names_read(layer)]
+def has_own_attention(model: PreTrainedModel) -> bool:
+    others = [x for x in model.modules() if not isinstance(x, torch.nn.MultiheadAttention)]
+    named = [module for module in others if "Attention" in type(module).__name__]
+    return bool(named) and not any(map(_is_layer, others))
 
-    blocks = [module for module in model.modules() if _is_from_transformers(module)]
+
+def _is_layer(module: Module) -> bool:
+    names = "".join(base.__name__ for base in type(module).__mro__).lower()
+    is_named = "attention" in names or "attn" in names or "is_causal" in vars(module)
+    return is_named and not isinstance(module, PreTrainedModel) and may_call_interface(module)
+
+
+def _author_of_forward(layer: Module) -> type:
+    return next(base for base in type(layer).__mro__ if "forward" in vars(base))
+
+
+def _is_replaced(layer: Module) -> bool:
+    is_unrelated = not any(map(is_transformers, _author_of_forward(layer).__mro__))
+    return wrappers.runs_another_module(layer) or (is_unrelated and extends_transformers(layer))
+
+
+def _is_wrapped(layer: Module) -> bool:
+    """Hooks that say what they wrap, as accelerate's do, are taken at their word."""
+    forward, cls = wrappers.wrapped_forward(layer), type(layer)
+    is_rewritten = extends_transformers(layer) and not is_transformers(_author_of_forward(layer))
+    is_innermost = not any(map(_is_layer, layer.children()))
+    return is_innermost and (is_rewritten or not wrappers.is_forward_of(forward, layer, cls))
+
+
+def _in_place_of(layers: list[Module], model: Module) -> list[Module]:
+    """Other code's modules, where like blocks have an attention layer."""
+    known = set(layers)
+    blocks = [module for module in model.modules() if extends_transformers(module)]
     children = [((type(b), name), child) for b in blocks for name, child in b.named_children()]
-    places = {place for place, child in children if child in layers}
-    replaced += [
+    places = {place for place, child in children if child in known}
+    return [
         child
         for place, child in children
-        if place in places and _is_foreign(child) and layers.isdisjoint(child.modules())
+        if place in places and _is_foreign(child) and known.isdisjoint(child.modules())
     ]
-    return {
-        f"{type(module).__name__} runs code that does not call transformers' attention interface "
-        "(restore the model's own layer and forward, or use fasterattn.activate() if that code "
-        "calls scaled_dot_product_attention)"
-        for module in replaced
-    }
-
-
-def _is_from_transformers(module: Module) -> bool:
-    return any(base.__module__.startswith("transformers.models.") for base in type(module).__mro__)
 
 
 def _is_foreign(module: Module) -> bool:
     """Hybrid and pruned models have other modules of transformers or torch in such a place."""
     is_known = type(module).__module__.startswith(("transformers.", "torch."))
     return not is_known or isinstance(module, torch.jit.ScriptModule)
-
-
-def _own_attention(model: PreTrainedModel) -> set[str]:
-    return {
-        f"{each.config.model_type} does not call transformers' attention interface (use "
-        "fasterattn.activate() if it calls scaled_dot_product_attention)"
-        for each in model.modules()
-        if isinstance(each, PreTrainedModel)
-        and has_own_attention(type(each.config))
-        and not _holds_attention_layer(each)
-        and _mentions_attention(each)
-    }
-
-
-def _holds_attention_layer(model: Module) -> bool:
-    return any(is_layer(module) for module in model.modules())
-
-
-def _mentions_attention(model: PreTrainedModel) -> bool:
-    return any(
-        "Attention" in type(module).__name__ and not isinstance(module, torch.nn.MultiheadAttention)
-        for module in model.modules()
-    )

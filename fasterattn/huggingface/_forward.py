@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._adapters import witness
+from fasterattn._adapters.common import require
 from fasterattn._core import checks
+from fasterattn._core.recomputation import as_in_first_run
 from fasterattn._functional.attention import attention
 from fasterattn.huggingface import _keywords, _packed, _packed_checks, _selected, _weights
-from fasterattn.huggingface._architectures import relies_on_causal_flags
-from fasterattn.huggingface._calls import may_run_again, running
-
-TOP_K_ATTRIBUTE = "_fasterattn_top_k"
+from fasterattn.huggingface._calls import NAME, running
+from fasterattn.huggingface._places import place_of, settings_of
 
 
 def attention_forward(
@@ -38,8 +39,15 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The output `[B, L, H, Ev]`, and the weights `[B, H, L, S]` if they were asked for."""
+    witness.attends(module)
+    need_weights = bool(output_attentions) or _weights.are_wanted(running.call)
+    call, settings, need_weights = as_in_first_run(
+        module, (running.call, settings_of(module), need_weights)
+    )
     if others and not _keywords.HARMLESS.issuperset(others):
-        _keywords.check_unused(module, others)
+        _keywords.check_unused(module, others, call)
+    if call is None:
+        _refuse_unseen_packing(module, cu_seq_lens_q, others.get("position_ids"), attention_mask)
     mask, bias = attention_mask, position_bias
     if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
         checks.check_tensor("attention_mask", mask)
@@ -48,13 +56,12 @@ def attention_forward(
         bias = mask if bias is None else bias + mask
         mask = None
     needs_flag = attention_mask is None and query.shape[2] > 1  # a tensor under torch.jit.trace
-    selection = module.__dict__.get(TOP_K_ATTRIBUTE)  # a module is slow to find nothing by getattr
     options: dict[str, Any] = {
         "mask": mask,
         "bias": bias,
         "causal": _is_causal(module, is_causal) if needs_flag else False,
         "query_offset": 0,
-        "top_k": None if selection is None else selection.top_k,
+        **settings._asdict(),
         "scale": scaling,
         "softcap": softcap,
         "sinks": s_aux if sinks is None else sinks,
@@ -62,32 +69,29 @@ def attention_forward(
         "dropout_p": dropout if dropout and getattr(module, "training", True) else 0.0,
     }
     if indices is not None:
-        options |= _selected.by_key(module, indices, query, key)
+        options |= _selected.by_key(module, indices, query, key, call)
     if block_indices is not None:
-        options |= _selected.by_block(module, block_indices, key.shape[2], mask, others)
-
-    need_weights, weights_aside = bool(output_attentions), False
-    if not need_weights and _weights.are_wanted():
-        # A layer that runs again will not know of the wish, and must take the same route.
-        weights_aside = may_run_again()
-        need_weights = not weights_aside
+        positions = others.get("cache_position")
+        options |= _selected.by_block(module, block_indices, key.shape[2], mask, positions, call)
     is_simple = not need_weights and (options["sinks"] is None or options["sinks"].dim() < 2)
 
     output = weights = None
+    # Those of the batch reach every layer that passes its keywords on, whatever its tokens are.
+    offsets: Any = call and call.offsets
     is_told = cu_seq_lens_q is not None or cu_seq_lens_k is not None
-    if offsets := (cu_seq_lens_q, cu_seq_lens_k) if is_told else running.call.offsets:
+    if is_told and not (call and "cu_seq_lens_q" in call.keywords):
+        offsets = cu_seq_lens_q, cu_seq_lens_k, None
+    if offsets:
         causal = _is_causal(module, is_causal)
-        packing = _packed.describe(query, key, offsets[0], offsets[1], causal, sliding_window)
+        packing = _packed.describe(query, key, *offsets[:3], causal, sliding_window)
         if "indices" in options:
             _packed_checks.require_own_keys(packing, options, module)
-        elif not is_told and may_run_again():
-            _packed_checks.require_apart(packing, attention_mask, module)
         else:
             is_fused = is_simple and position_bias is None
             if is_fused and _packed_checks.covers(packing, attention_mask):
                 longest = max_length_q, max_length_k
                 output = _packed.attention(query, key, value, packing, longest, options)
-            if output is None or weights_aside:
+            if output is None:
                 # A mask that came with the offsets already holds causality and the window.
                 within = _packed.visible(packing, by_position=attention_mask is None)
                 options.update(mask=within if mask is None else mask & within, causal=False)
@@ -100,15 +104,24 @@ def attention_forward(
                 module, query, key, value, need_weights, **options
             )
         output = output.transpose(1, 2).contiguous()
-    if weights_aside:
-        weights = _weights.outside_checkpoint(module, query, key, value, options)
     return output, weights
 
 
 def _is_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
-    """What the call says, or else the layer's flag, or else what transformers would assume."""
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", None)
-    if is_causal is None:
-        return relies_on_causal_flags(type(getattr(module, "config", None)))
-    return bool(is_causal)
+    """What the call says, or else what the model's own implementation would do."""
+    if is_causal is not None:
+        return bool(is_causal)
+    place = place_of(module)
+    return (place is None or place.follows_flags) and bool(getattr(module, "is_causal", True))
+
+
+def _refuse_unseen_packing(
+    module: torch.nn.Module, starts: Tensor | None, positions: Any, mask: Tensor | None
+) -> None:
+    """A model whose config was given our name by hand has no entry to check its batch."""
+    config = getattr(module, "config", None)
+    if place_of(module) is None and getattr(config, "_attn_implementation", None) == NAME:
+        is_packed = torch.tensor(starts is not None)
+        if mask is None and isinstance(positions, Tensor):
+            is_packed = is_packed | (positions.diff() < 1).any()
+        require(~is_packed, "call fasterattn.convert(model) before you give it a packed batch")

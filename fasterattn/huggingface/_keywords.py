@@ -1,28 +1,30 @@
 """The keywords that reach a layer's attention and that it has no use for.
 
-Models pass on whatever their batch held, so being unknown is no reason to refuse one.
+Models pass on whatever their batch held. What the attention of transformers' own layers reads is
+known, and a test compares it with their source. Any other layer's may read anything.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import TransformersKwargs
 
-from fasterattn.huggingface._architectures import eager_attention_reads, only_passes_on
-from fasterattn.huggingface._calls import MODEL_MASK
+from fasterattn.huggingface._architectures import is_transformers
+from fasterattn.huggingface._calls import Call
 
-# Layers name these themselves, and no attention function needs them for a plain call.
+# Models name these themselves, and no attention function needs them for a plain call.
 HARMLESS = frozenset(
     {
-        MODEL_MASK,
+        *TransformersKwargs.__annotations__,
         "cache_position",
+        "deterministic",
         "encoder_attention_mask",
         "encoder_hidden_states",
         "labels",
-        "num_items_in_batch",
-        "output_hidden_states",
         "position_embeddings",
-        "position_ids",
+        "return_dict",
+        "shift_labels",
         "use_cache",
     }
 )
@@ -47,9 +49,15 @@ _FOR_OTHER_KERNELS = frozenset(
 )
 
 
-def check_unused(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
+def check_unused(module: torch.nn.Module, keywords: dict[str, Any], call: Call | None) -> None:
     for name, argument in keywords.items():
-        if argument is not None and name not in HARMLESS and _matters(type(module), name, argument):
+        if argument is None or name in HARMLESS:
+            continue
+        if name in _FOR_OTHER_KERNELS or not _is_known(type(module)):
+            raise refusal(module, name)
+        # A later release of transformers may give its attention a new one.
+        is_own = call is not None and name not in call.keywords
+        if is_own and isinstance(argument, Tensor) and _could_score(name, argument):
             raise refusal(module, name)
 
 
@@ -60,11 +68,11 @@ def refusal(module: torch.nn.Module, name: str) -> ValueError:
     )
 
 
-def _matters(layer_class: type, name: str, argument: Any) -> bool:
-    if name in _FOR_OTHER_KERNELS or eager_attention_reads(layer_class, name):
-        return True
-    if only_passes_on(layer_class, name):
-        return False
-    if isinstance(argument, Tensor):
-        return argument.is_floating_point() or argument.dtype is torch.bool or "mask" in name
-    return name.endswith("_mod")
+@torch.compiler.assume_constant_result
+def _is_known(layer_class: type) -> bool:
+    author = next((base for base in layer_class.__mro__ if "forward" in vars(base)), object)
+    return is_transformers(author)
+
+
+def _could_score(name: str, argument: Tensor) -> bool:
+    return argument.is_floating_point() or argument.dtype is torch.bool or "mask" in name

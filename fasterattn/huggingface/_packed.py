@@ -7,8 +7,10 @@ from torch import Tensor
 
 from fasterattn._adapters.common import is_readable, require
 from fasterattn._core import checks
+from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import varlen_attention
-from fasterattn.huggingface._calls import running
+
+_OPTIONS = (*Settings._fields, "scale", "softcap", "sinks", "dropout_p")
 
 
 class Packing(NamedTuple):
@@ -23,9 +25,11 @@ def describe(
     key: Tensor,
     query_starts: Any,
     key_starts: Any,
+    tokens: tuple[int, ...] | None,
     causal: bool,
     sliding_window: int | tuple[int, int] | None,
 ) -> Packing:
+    """`tokens` are the B and L of the model's text, if the offsets are of that."""
     batch, queries, keys = query.shape[0], query.shape[2], key.shape[2]
     query_starts = checked_offsets("q", query_starts, query.device)
     key_starts = checked_offsets("k", key_starts, query.device)
@@ -36,8 +40,7 @@ def describe(
         )
     # Models pass their keywords to every layer, even to one that works on other tokens. So what
     # follows the last offset is padding only among the tokens that the model was given.
-    call = running.call
-    may_be_padded = queries == keys and (call.offsets is None or call.tokens == (batch, queries))
+    may_be_padded = queries == keys and tokens in (None, (batch, queries))
     for name, starts, length in (("q", query_starts, queries), ("k", key_starts, keys)):
         missing = batch * length - starts[-1:]
         require(
@@ -82,7 +85,7 @@ def attention(
     output = varlen_attention(
         query, key, value, packing.query_starts, packing.key_starts,
         max_seqlen_q=queries, max_seqlen_k=keys, window=packing.window,
-        **{name: options[name] for name in ("top_k", "scale", "softcap", "sinks", "dropout_p")},
+        **{name: options[name] for name in _OPTIONS},
     )  # fmt: skip
     return output.unflatten(0, packing.shape[:2]).contiguous()
 

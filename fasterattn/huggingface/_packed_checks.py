@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fasterattn._adapters.common import require
 from fasterattn._core.eager import is_plain
-from fasterattn.huggingface._packed import Packing, locate, visible
+from fasterattn.huggingface._packed import Packing, locate
 
 _ROWS_AT_ONCE = 256  # of a mask, so that comparing it takes memory linear in the length
 
@@ -40,20 +40,6 @@ def covers(packing: Packing, mask: Tensor | None) -> bool:
         rows = slice(top - row * queries, bottom - row * queries)
         blocks.append(mask[row, :, rows, first - row * keys : last - row * keys])
     return _match_pattern(blocks, packing)
-
-
-def require_apart(packing: Packing, mask: Tensor | None, layer: torch.nn.Module) -> None:
-    """For a checkpointed layer whose model drops the offsets: its second run has only the mask."""
-    batch, queries, _ = packing.shape
-    tokens, _ = locate(packing.query_starts, batch, queries)
-    is_padding = (tokens >= packing.query_starts[-1])[:, None, :, None]
-    harmless = visible(packing, False) | is_padding
-    require(
-        harmless if mask is None else harmless | _hides(mask),
-        f"the model does not pass cu_seq_lens_q to {type(layer).__name__}, so fasterattn cannot "
-        "keep packed sequences apart under activation checkpointing; turn that off, or pad the "
-        "batch instead of packing it",
-    )
 
 
 def require_own_keys(packing: Packing, options: dict[str, Any], layer: torch.nn.Module) -> None:

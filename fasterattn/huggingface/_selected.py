@@ -5,22 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn.huggingface._architectures import only_passes_on
-from fasterattn.huggingface._calls import MODEL_MASK
+from fasterattn.huggingface._calls import Call
 from fasterattn.huggingface._keywords import check_unused, refusal
 
 
-def by_key(module: torch.nn.Module, indices: Any, query: Tensor, key: Tensor) -> dict[str, Any]:
+def by_key(
+    module: torch.nn.Module, indices: Any, query: Tensor, key: Tensor, call: Call | None
+) -> dict[str, Any]:
     """The options of `attention`. DeepSeek V3.2 and its kin share `[B, L, n]` among the heads.
 
-    A batch may have a key of this name too. The shape and the layer's code must agree on which.
+    A batch may have a key of this name too. Then its shape must say that it lists no keys.
     """
     shape = list(indices.shape) if isinstance(indices, Tensor) else []
     lists_keys = len(shape) in (3, 4) and shape[-2] == query.shape[2]
-    if lists_keys == only_passes_on(type(module), "indices"):
+    if lists_keys == (call is not None and "indices" in call.keywords):
         raise refusal(module, "indices")
     if not lists_keys:
-        check_unused(module, {"indices": indices})
+        check_unused(module, {"indices": indices}, call)
         return {}
     return {
         "indices": indices[:, None] if indices.dim() == 3 else indices,
@@ -33,28 +34,28 @@ def by_block(
     block_indices: Tensor,
     keys: int,
     mask: Tensor | None,
-    keywords: dict[str, Any],
+    positions: Tensor | None,
+    call: Call | None,
 ) -> dict[str, Any]:
     """The options of `attention` for MiniMax M3, whose layers pass no mask.
 
-    A block may hold later tokens, padding and a cache's empty slots. `cache_position` tells of the
-    first and the last, and only the model's own mask tells of the padding.
+    A block may hold later tokens, padding and a cache's empty slots. `positions` tell of the first
+    and the last, and only the model's own mask tells of the padding.
     """
     block_size = getattr(getattr(module, "config", None), "index_block_size", None)
-    positions = keywords.get("cache_position")
     if block_size is None:
         raise refusal(module, "block_indices")
     options = {"indices": block_indices, "index_block_size": block_size}
     if positions is None:
         return options
-    if MODEL_MASK not in keywords:
+    if call is None:
         raise ValueError(
             f"{type(module).__name__} passed block_indices, and fasterattn cannot tell which keys "
             "are padding; call the whole model, not this layer alone"
         )
     slots = torch.arange(keys, device=positions.device)
     if mask is None:
-        mask = _real_keys(keywords[MODEL_MASK], slots)
+        mask = _real_keys(call.mask, slots)
     if len(positions) == keys:
         return options | {"mask": mask, "causal": True}
     earlier = slots <= positions[:, None]  # a cache's length may be known only on the device

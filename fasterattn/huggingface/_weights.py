@@ -9,15 +9,13 @@ from transformers.utils.output_capturing import _active_collector
 from fasterattn._adapters.common import attend
 from fasterattn._core import checks
 from fasterattn._functional.attention import attention
-from fasterattn.huggingface._calls import running
-
-# These report their weights before the sinks take a share. No flag shows it; the sweep does.
-_WEIGHTS_BEFORE_SINKS = frozenset({"granite_swa", "granitemoe_swa"})
+from fasterattn.huggingface._architectures import WEIGHTS_BEFORE_SINKS, has
+from fasterattn.huggingface._calls import Call
 
 
-def are_wanted() -> bool:
+def are_wanted(call: Call | None) -> bool:
     """Whether the model wants weights from a layer that it has not told so."""
-    if running.call.wants_weights:
+    if call is not None and call.wants_weights:
         return True
     # A config or a keyword may also name one kind of weights for transformers' hooks to collect.
     if torch.compiler.is_compiling() and not _active_collector.compiling:
@@ -36,8 +34,7 @@ def attend_with_sinks(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`attend`, but `sinks` may also be `[B, H, L, 1]`: one for each query, not each head."""
-    model_type = getattr(getattr(module, "config", None), "model_type", None)
-    before_sinks = need_weights and model_type in _WEIGHTS_BEFORE_SINKS
+    before_sinks = need_weights and has(type(getattr(module, "config", None)), WEIGHTS_BEFORE_SINKS)
     if sinks is None or (sinks.dim() < 2 and not before_sinks):
         return attend(query, key, value, need_weights, sinks=sinks, **options)
     # A sink leaves the keys `sigmoid(lse - sink)` of the weight, so it can be applied after.
@@ -51,13 +48,3 @@ def attend_with_sinks(
     assert weights is not None
     reported = weights if before_sinks else (weights * share).to(weights.dtype)
     return (output * share).to(output.dtype), reported
-
-
-def outside_checkpoint(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-) -> Tensor | None:
-    """The weights before dropout. A checkpoint's second run may leave this out: it draws no random
-    numbers, and keeps its own saved tensors."""
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        without_dropout: dict[str, Any] = options | {"dropout_p": 0.0}
-        return attend_with_sinks(module, query, key, value, True, **without_dropout)[1]

@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python -m drop_ins.publish_sweep [LOG]
 
-Given the log of a whole sweep, it stores that log's outcomes first.
+Given the log of a whole sweep, it stores that log's outcomes first. If the sweep had --learn, it
+also writes the package's table, and judges again each architecture that this gives other traits.
 """
 
 import argparse
@@ -12,10 +13,13 @@ import textwrap
 from pathlib import Path
 
 import transformers
-from drop_ins import sweep, tiny_models
+from drop_ins import sweep, sweep_traits, tiny_models
+
+from fasterattn.huggingface import _architectures
 
 ROOT = Path(__file__).resolve().parents[2]
 STORED = Path(__file__).with_name("sweep_results.json")
+TABLE = ROOT / "fasterattn/huggingface/architectures.json"
 SUMMARY, APPENDIX = ROOT / "docs/huggingface.md", ROOT / "docs/appendix/architectures.md"
 # Each outcome's heading and meaning.
 OUTCOMES = {
@@ -48,9 +52,18 @@ OUTCOMES = {
 
 
 def results_of(log):
-    outcomes = {name: outcome for name, outcome, *_ in map(json.loads, log.splitlines())}
+    lines = {name: rest for name, *rest in map(json.loads, log.splitlines())}
+    outcomes = {name: outcome for name, (outcome, *_) in lines.items()}
     if missing := sorted(set(tiny_models.MODEL_TYPES) - set(outcomes)):
         raise SystemExit(f"the log lacks {len(missing)} model types, such as {missing[0]}")
+    if findings := {name: learned for name, (*_, learned) in lines.items() if learned}:
+        table = sweep_traits.table_of(findings.values())
+        stored = {"transformers": transformers.__version__, "traits": table}
+        TABLE.write_text(json.dumps(stored, indent=0) + "\n")
+        _architectures.TABLE.update({trait: set(names) for trait, names in table.items()})
+        for name in [x for x in findings if sweep_traits.differs(findings[x], table)]:
+            outcomes[name], detail, *_ = sweep.check(name)
+            print(name, outcomes[name], detail)
     return {"transformers": transformers.__version__, "outcomes": dict(sorted(outcomes.items()))}
 
 

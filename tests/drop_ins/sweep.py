@@ -1,8 +1,9 @@
 """Checks every transformers architecture that builds small against its own eager attention.
 
-    PYTHONPATH=tests python -m drop_ins.sweep [MODEL_TYPE ...] [--log FILE]
+    PYTHONPATH=tests python -m drop_ins.sweep [MODEL_TYPE ...] [--log FILE] [--learn]
 
-It exits with 1 if any gives other results, or fails without saying that it is unsupported.
+It exits with 1 if any gives other results, or fails without saying that it is unsupported. With
+--learn it ignores the package's table, and logs what `publish_sweep` needs to write a new one.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from unittest import mock
 import numpy
 import torch
 import transformers
-from drop_ins import tiny_models
+from drop_ins import sweep_traits, tiny_models
 from drop_ins.agreement import watching_kernels
 from drop_ins.sweep_cases import PACKED, cases_for
 
@@ -33,29 +34,42 @@ REFUSED, UNBUILT, WRONG, CRASHED = "refused", "does not build small", "WRONG", "
 # The rule's factor of 2 is for one operation. Through a whole random network, two equally good
 # roundings drift further apart; a misread mask is still a thousand times past this.
 _FACTOR = 8
+_REFUSES = "; refuses "  # in a detail, after the cases that matched
 
 
 @torch.no_grad()
-def check(model_type):
-    """The outcome for one architecture, what it rests on, and why any case was dropped."""
+def check(model_type, learn=False):
+    """The outcome for one architecture, what it rests on, why any case was dropped, and what was
+    learned."""
     fasterattn.huggingface.register()
-    outcome, detail, dropped = _check_against("eager", model_type)
+    outcome, detail, dropped, learned = _check_against("eager", model_type, learn)
     # For a few, transformers' own two implementations disagree. SDPA is the one that users get,
     # but it has no weights to judge ours by.
-    if outcome == WRONG and not detail.removeprefix("by convert: ").startswith("weights"):
-        second, second_detail, also_dropped = _check_against("sdpa", model_type)
+    if outcome == WRONG and not _failed_case(outcome, detail).startswith("weights"):
+        second, second_detail, also_dropped, relearned = _check_against("sdpa", model_type, learn)
         if second in (MATCHES, MATCHES_UNPACKED):
-            return MATCHES_SDPA, detail, dropped | also_dropped
+            return MATCHES_SDPA, detail, dropped | also_dropped, relearned
         detail += f"; against SDPA: {second_detail}"
-    return outcome, detail, dropped
+    return outcome, detail, dropped, learned
 
 
-def _check_against(attention, model_type):
+def _check_against(attention, model_type, learn):
     try:
         recipe, own, expected, dropped = _baseline(model_type, attention)
     except Exception as error:
-        return UNBUILT, _brief(error), {}
-    return *_judge_both_ways(model_type, recipe, own, expected), dropped
+        return UNBUILT, _brief(error), {}, None
+
+    def judge():
+        outcome, detail = _judge_both_ways(model_type, recipe, own, expected)
+        has_packed = f", {PACKED}" in detail.partition(_REFUSES)[0]
+        return (outcome, detail), _failed_case(outcome, detail), has_packed
+
+    verdict, learned = sweep_traits.learn(own, judge) if learn else (judge()[0], None)
+    return *verdict, dropped, learned
+
+
+def _failed_case(outcome, detail):
+    return detail.removeprefix("by convert: ") if outcome in (WRONG, CRASHED) else ""
 
 
 def _judge_both_ways(model_type, recipe, own, expected):
@@ -103,6 +117,8 @@ def _baseline(model_type, attention):
         reference = case.reference or case.run
         try:
             plain = _run(reference, own)
+            if not plain.isfinite().all():
+                raise ValueError("its own attention gives NaN")
             if case.reference is not None:
                 _run_unless_refused(case.run, own)
             expected[name] = case.run, plain, _exact(reference, wide, own, plain)
@@ -130,7 +146,7 @@ def _judge(make_model, expected):
             model = make_model()
         except Exception as error:
             return REFUSED, _brief(error)
-        refusals = []
+        matched, refusals = [], []
         for name, (case, plain, exact) in expected.items():
             is_packed = name.startswith(PACKED)
             if is_packed and not kernel_ran():  # transformers' own attention ignores the offsets
@@ -140,18 +156,21 @@ def _judge(make_model, expected):
             except Exception as error:
                 if is_packed and _is_refusal(error):
                     refusals.append(f"{name}: {_brief(error)}")
+                    # Its recurrent layers would pack with a kernel that is not installed.
+                    matched += [] if "fasterattn" in str(error) else [f"{name}, but for a kernel"]
                     continue
                 return REFUSED if _is_refusal(error) else CRASHED, f"{name}: {_brief(error)}"
             if result.shape != plain.shape:
                 return WRONG, f"{name}: shape {list(result.shape)}, not {list(plain.shape)}"
             if not (found := deviation(name, result, plain, exact, _FACTOR)).passes:
                 return WRONG, f"{name}: {found}"
+            matched.append(name)
     if refusals:
-        return MATCHES_UNPACKED, f"{len(refusals)} refused; {refusals[0]}"
+        return MATCHES_UNPACKED, f"{', '.join(matched)}{_REFUSES}{len(refusals)}: {refusals[0]}"
     if kernel_ran():
-        return MATCHES, ", ".join(expected)
+        return MATCHES, ", ".join(matched)
     warned = any("fasterattn" in str(warning.message) for warning in caught)
-    return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(expected)
+    return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(matched)
 
 
 def _run_unless_refused(case, model):
@@ -182,6 +201,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model_types", nargs="*", default=tiny_models.MODEL_TYPES)
     parser.add_argument("--log", type=Path, default=os.devnull, help="append to it; resume from it")
+    parser.add_argument("--learn", action="store_true", help="try for each architecture's traits")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
@@ -194,12 +214,12 @@ def main():
             if model_type not in done:
                 # Some default configs would fetch a backbone.
                 with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-                    outcome, detail, _ = done[model_type] = check(model_type)
+                    outcome, detail, *_ = done[model_type] = check(model_type, arguments.learn)
                 gc.collect()
                 gc.freeze()  # or each full collection would walk all of transformers again
                 print(json.dumps([model_type, *done[model_type]]), file=log)
                 print(f"{model_type:32}{outcome:25}{detail}", file=sys.stderr)
-            outcome, _, dropped = done[model_type]
+            outcome, _, dropped, _ = done[model_type]
             by_outcome[outcome].append(model_type)
             dropped_cases += [f"{model_type}, {name}: {why}" for name, why in dropped.items()]
     print(f"transformers {transformers.__version__}")

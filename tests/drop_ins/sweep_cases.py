@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from drop_ins import tiny_models
+from transformers import PreTrainedModel
 
 PACKED = "packed"  # starts the name of each case that an architecture may refuse
 
@@ -17,14 +18,19 @@ class Case(NamedTuple):
 
 def cases_for(model):
     if (media := tiny_models.other_inputs(model)) is not None:
-        cases = {"media": Case(lambda m: tiny_models.prediction(m, _in_dtype(media, m.dtype)))}
-        return cases | _with_weights(media)
+
+        def run(model):
+            return tiny_models.prediction(model, _in_dtype(media, model.dtype))
+
+        cases = {"media": Case(run), "gradients": Case(_gradients(run))}
+        return cases | _with_weights(media) | _towers(model)
     plain, left, right = (tiny_models.text_inputs(model, side) for side in (None, "left", "right"))
     runs = {
         "plain": lambda m: tiny_models.prediction(m, plain),
         "left": lambda m: tiny_models.prediction(m, left),
         "right": lambda m: tiny_models.prediction(m, right),
     }
+    runs |= {"gradients": _gradients(runs["plain"]), "padded gradients": _gradients(runs["right"])}
     if model.can_generate():
         static = {"cache_implementation": "static"}
         runs |= {
@@ -34,7 +40,39 @@ def cases_for(model):
             "unpadded static": lambda m: tiny_models.generated_logits(m, plain, **static),
             "last logits": lambda m: m(**plain, logits_to_keep=3)[0],
         }
-    return {name: Case(run) for name, run in runs.items()} | _with_weights(plain) | _packed()
+    cases = {name: Case(run) for name, run in runs.items()}
+    return cases | _with_weights(plain) | _towers(model) | _packed()
+
+
+def _towers(model):
+    """Each model within it that takes images or sound, called by itself."""
+
+    def cases(path, inputs):
+        def run(model):
+            return tiny_models.prediction(model.get_submodule(path), _in_dtype(inputs, model.dtype))
+
+        return {f"tower {path}": Case(run), f"gradients of tower {path}": Case(_gradients(run))}
+
+    found, covered = {}, set()
+    for path, tower in model.named_modules():
+        is_tower = isinstance(tower, PreTrainedModel) and tower.config is not model.config
+        if is_tower and tower not in covered and (inputs := tiny_models.other_inputs(tower)):
+            covered.update(tower.modules())
+            found |= cases(path, inputs)
+    return found
+
+
+def _gradients(run):
+    """Those of all the parameters, as one tensor."""
+
+    def gradients(model):
+        with torch.enable_grad():
+            output, learned = run(model), [x for x in model.parameters() if x.requires_grad]
+            seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+            found = torch.autograd.grad(output, learned, seed.to(output), materialize_grads=True)
+        return torch.cat([x.flatten() for x in found])
+
+    return gradients
 
 
 def _with_weights(inputs):
@@ -62,20 +100,21 @@ def _packed():
     padded = tiny_models.packed_inputs(padding=2)
     sequences = padded["input_ids"].split((*lengths, 2), 1)[:-1]
     whole = tiny_models.packed_inputs() | {"input_ids": torch.cat(sequences, 1)}
+    by_positions = {name: whole[name] for name in ("input_ids", "position_ids")}
     numbers = (whole["position_ids"] == 0).cumsum(1).int() - 1
 
     def outputs(model, inputs):
         if model.config.is_encoder_decoder:
             inputs = inputs | {"decoder_input_ids": inputs["input_ids"]}
-            inputs["decoder_position_ids"] = inputs["position_ids"]
+            if "position_ids" in inputs:
+                inputs["decoder_position_ids"] = inputs["position_ids"]
         output = model(**inputs)[0]
         if output.shape[:2] != inputs["input_ids"].shape:
             raise ValueError("it gives no output for each token")
         return output
 
     def alone(model):
-        rows = [{"input_ids": x, "position_ids": torch.arange(x.shape[1])[None]} for x in sequences]
-        return torch.cat([outputs(model, row) for row in rows], 1)
+        return torch.cat([outputs(model, {"input_ids": x}) for x in sequences], 1)
 
     def packed(inputs, **keywords):
         return lambda model: outputs(model, inputs | keywords)[:, : sum(lengths)]
@@ -84,7 +123,9 @@ def _packed():
         PACKED: Case(packed(whole), alone),
         f"{PACKED} with seq_idx": Case(packed(whole, seq_idx=numbers), alone),
         f"{PACKED} with padding": Case(packed(padded, use_cache=False), alone),
+        f"{PACKED} by positions": Case(packed(by_positions), alone),
         f"{PACKED} in training": Case(_in_training(packed(whole)), _in_training(alone)),
+        f"{PACKED} gradients": Case(_gradients(packed(whole)), _gradients(alone)),
     }
 
 

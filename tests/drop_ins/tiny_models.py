@@ -202,6 +202,8 @@ def other_inputs(model):
     """Images or sound, for a model that takes them; or None."""
     generator, config = torch.Generator().manual_seed(0), model.config
     accepted = inspect.signature(model.forward).parameters
+    if grid := next((name for name in accepted if name.endswith("grid_thw")), None):
+        return None if "input_ids" in accepted else _patches(config, accepted, grid, generator)
     if "pixel_values" in accepted and (
         "input_ids" not in accepted
         or hasattr(model, "logit_scale")
@@ -210,6 +212,8 @@ def other_inputs(model):
         size = getattr(getattr(config, "vision_config", config), "image_size", 64)
         size = (size, size) if isinstance(size, int) else size
         images = {"pixel_values": torch.randn(1, 3, *size, generator=generator)}
+        if "image_sizes" in accepted and "input_ids" not in accepted:
+            images["image_sizes"] = torch.tensor([size])
         return images | (text_inputs(model, "right") if "input_ids" in accepted else {})
     if model.main_input_name == "input_values":
         sound = {"input_values": torch.randn(2, 4000, generator=generator)}
@@ -225,6 +229,14 @@ def other_inputs(model):
     length = sound[model.main_input_name].shape[1]
     mask = torch.arange(length) < torch.tensor([[length], [length * 3 // 4]])
     return sound | {"attention_mask": mask.long()} | _prompt(accepted)
+
+
+def _patches(config, accepted, grid, generator):
+    """Two images of unequal size, cut into patches and packed."""
+    sizes = torch.tensor([[1, 4, 4], [1, 4, 8]])
+    patch = numpy.prod(numpy.broadcast_to(getattr(config, "patch_size", 14), 2))
+    width = 3 * (getattr(config, "temporal_patch_size", None) or 1) * int(patch)
+    return {next(iter(accepted)): torch.randn(48, width, generator=generator), grid: sizes}
 
 
 def _prompt(accepted):

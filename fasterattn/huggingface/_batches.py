@@ -1,0 +1,217 @@
+"""Tells a packed batch at the way into a model, and fits it to the model or refuses it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from fasterattn._adapters.common import require
+from fasterattn._core.eager import is_plain
+from fasterattn.huggingface import _packed
+from fasterattn.huggingface._architectures import PACKING, POSITIONS_AFTER_PADDING, has
+from fasterattn.huggingface._calls import Call, Offsets
+
+_OF_PACKING = (
+    "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids", "seq_idx",
+)  # fmt: skip
+_PAD = "pad the batch instead of packing it"
+_TELL = "pass cu_seq_lens_q and cu_seq_lens_k (the collator's return_flash_attn_kwargs=True)"
+
+Given = dict[str, Any]  # the arguments of a model, by name
+
+
+def prepare(
+    model: PreTrainedModel, parameters: tuple[str, ...], given: Given, outer: Call | None
+) -> tuple[Offsets | None, Given | None]:
+    """The offsets if the model's text is packed, and its arguments if those must change."""
+    inherited = outer.handed_down if outer else None
+    is_told = given.get("cu_seq_lens_q") is not None or given.get("cu_seq_lens_k") is not None
+    may_restart = given.get("position_ids") is not None and not (outer and outer.is_transformers)
+    if not (inherited or is_told or may_restart):
+        return None, None
+    text = _text(given)
+    if text is None:  # a tower, which is handed the keywords of the text
+        if is_told and outer is None:
+            raise ValueError(_refusal(model, f"is given no text that they could describe; {_PAD}"))
+        return None, None
+
+    offsets = inherited
+    if inherited is None:
+        offsets = _told(given, text) if is_told else _from_positions(given, text)
+    if offsets is None:
+        return None, None
+    obstacle = None if _classifies(type(model)) else _obstacle(model, given)
+    if isinstance(offsets.are_several, Tensor) and (obstacle or _must_count(model, given)):
+        reason = obstacle or f"cannot count the sequences of position_ids in a graph; {_TELL}"
+        require(~offsets.are_several, _refusal(model, reason))
+        return None, None
+    if obstacle:
+        raise ValueError(_refusal(model, obstacle))
+    if _classifies(type(model)):
+        return None, _padded(model, given, offsets)
+    if "position_ids" not in parameters and given.get("position_ids") is None:
+        return offsets, None
+    return offsets, given | {"position_ids": _positions(model, given, offsets, text)}
+
+
+def finish(
+    model: PreTrainedModel, given: Given, offsets: Offsets, output: Any, outer: Call | None
+) -> Any:
+    """Gives a pooler each sequence. Any other result for a whole row is refused."""
+    named = output if isinstance(output, dict) else {}
+    if named.get("pooler_output") is not None:
+        pooled, pooler = None, getattr(model, "pooler", None)
+        if type(pooler).__name__.endswith("Pooler") and pooler is not None:  # of the first token
+            tokens = output["last_hidden_state"].flatten(0, 1)
+            pooled = pooler(tokens[offsets.query_starts[:-1].clamp(max=len(tokens) - 1), None])
+        if pooled is not None or outer is None:
+            output = type(output)(**{**named, "pooler_output": pooled})
+    if outer is None:
+        results = named or dict(enumerate(output if isinstance(output, tuple) else [output]))
+        for name, result in results.items():
+            is_cut = name == "pooler_output" or "logits_to_keep" in given
+            if isinstance(result, Tensor) and not is_cut and _is_of_rows(result, offsets.tokens):
+                reason = f"gives its result {name!r} for a row, not for each sequence; {_PAD}"
+                require(~torch.as_tensor(offsets.are_several), _refusal(model, reason))
+    return output
+
+
+def is_text_model(model: PreTrainedModel) -> bool:
+    return getattr(model.config, "text_config", None) is None
+
+
+def _is_of_rows(result: Tensor, tokens: tuple[int, ...]) -> bool:
+    return result.dim() == 2 and len(result) == tokens[0] and result.shape[1] != tokens[1]
+
+
+def _refusal(model: PreTrainedModel, reason: str) -> str:
+    return f"fasterattn cannot keep packed sequences apart, as {type(model).__name__} {reason}"
+
+
+def _text(given: Given) -> Tensor | None:
+    """[B, L] or [B, L, features]."""
+    text = given.get("input_ids")
+    text = given.get("inputs_embeds") if text is None else text
+    return text if isinstance(text, Tensor) and text.dim() >= 2 else None
+
+
+def _told(given: Given, text: Tensor) -> Offsets:
+    starts = [_packed.checked_offsets(x, given.get(f"cu_seq_lens_{x}"), text.device) for x in "qk"]
+    return Offsets(starts[0], starts[1], tuple(text.shape[:2]), len(starts[0]) > len(text) + 1)
+
+
+def _from_positions(given: Given, text: Tensor) -> Offsets | None:
+    """A collator marks each sequence by counting its positions from the same number again."""
+    positions, mask = given["position_ids"], given.get("attention_mask")
+    batch, length = text.shape[:2]
+    is_padding = isinstance(mask, Tensor) and mask.dim() == 2
+    if length == 1 or not isinstance(positions, Tensor) or not (mask is None or is_padding):
+        return None  # any other mask says all
+    if positions.dim() == 3 and len(positions) == 4:  # those of the text, then three for images
+        positions = positions[0]
+    if positions.dim() != 2 or positions.shape[1] != length or positions.is_floating_point():
+        return None
+
+    positions = positions.expand(batch, length)
+    if mask is not None:
+        positions = positions.masked_fill(mask[:, -length:] == 0, torch.iinfo(positions.dtype).max)
+    is_first = positions == positions.amin(1, keepdim=True)
+    is_first &= positions != torch.iinfo(positions.dtype).max
+    counts_on = (is_first[:, 1:] | (positions.diff() == 1)).all(1)
+    repeats = is_first.sum(1) > 1
+    restarts = (repeats | (counts_on & is_first[:, 1:].any(1))) if mask is None else repeats
+    is_readable = is_plain((positions,))
+    if is_readable and not restarts.any():
+        return None
+    require(
+        ~restarts | (counts_on & ~is_first.all(1) & (mask is None)),
+        "position_ids start again within a row, and fasterattn cannot tell whether that is a "
+        f"packed batch: if so, {_TELL}; if not, pass a 4-D attention_mask",
+    )
+    if mask is not None:
+        return None
+    is_first = functional.pad(is_first[:, 1:] & restarts[:, None], (1, 0), value=True).flatten()
+    tokens = torch.arange(batch * length, device=positions.device)
+    # A graph has a start for each token, and the spare sequences are empty.
+    starts = tokens[is_first] if is_readable else tokens.where(is_first, len(tokens)).sort().values
+    starts = functional.pad(starts, (0, 1), value=batch * length)
+    return Offsets(starts, starts, (batch, length), is_readable or restarts.any())
+
+
+def _must_count(model: PreTrainedModel, given: Given) -> bool:
+    """Whether the model runs otherwise on one sequence than on several."""
+    has_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
+    is_shifted = has(type(model.config), POSITIONS_AFTER_PADDING)
+    is_pooled = _classifies(type(model)) or getattr(model, "pooler", None) is not None
+    return has_cache or is_shifted or is_pooled
+
+
+@torch.compiler.assume_constant_result
+def _classifies(model_class: type) -> bool:
+    return any(x.__name__.endswith("ForSequenceClassification") for x in model_class.__mro__)
+
+
+def _obstacle(model: PreTrainedModel, given: Given) -> str | None:
+    """The table is of default configs, so the settings that are known to matter come first."""
+    config = model.config
+    kinds = getattr(config, "layer_types", None) or ()
+    is_recurrent = any(x == "linear_attention" or not x.endswith("attention") for x in kinds)
+    if _has_two_directions(config, given):
+        return f"makes a causal mask for layers that are flagged as bidirectional; {_PAD}"
+    if not has(type(config), PACKING) or getattr(config, "trigram_input", False):
+        return (
+            "counts positions from the start of the row, mixes tokens outside its attention, or "
+            f"was not tested; {_PAD}"
+        )
+    if is_recurrent and given.get("seq_idx") is None:
+        advice = "pass seq_idx too (the collator's return_seq_idx=True)"
+        return f"has recurrent or convolutional layers; {advice}, or {_PAD}"
+    if given.get("start_positions") is not None:
+        return f"takes its loss over a whole row; {_PAD}"
+    return None
+
+
+def _has_two_directions(config: Any, given: Given) -> bool:
+    """Whether a sequence alone would follow the layers' flag, and a packed one the model's mask."""
+    if config.model_type not in ("gemma", "gemma2", "paligemma"):
+        return False
+    is_told = any(given.get(name) is not None for name in ("attention_mask", "token_type_ids"))
+    return not is_told and bool(getattr(config, "text_config", config).use_bidirectional_attention)
+
+
+def _positions(model: PreTrainedModel, given: Given, offsets: Offsets, text: Tensor) -> Tensor:
+    """Each sequence's, as the model would count them alone."""
+    positions = given.get("position_ids")
+    if positions is None:
+        tokens, sequence = _packed.locate(offsets.query_starts, *text.shape[:2])
+        positions = tokens - offsets.query_starts[sequence]
+    if has(type(model.config), POSITIONS_AFTER_PADDING):  # for which no real token is at 0
+        positions = positions + (positions[:, :1] == 0) * (model.config.pad_token_id + 1)
+    return positions
+
+
+def _padded(model: PreTrainedModel, given: Given, offsets: Offsets) -> Given:
+    """A row for each sequence, as a head that gives one result for a row needs."""
+    labels, mask, starts = given.get("labels"), given.get("attention_mask"), offsets.query_starts
+    if given.get("input_ids") is None or (mask is not None and mask.dim() != 2):
+        raise ValueError(_refusal(model, f"needs input_ids and no 4-D attention_mask; {_PAD}"))
+    if labels is not None and len(labels) != len(starts) - 1:
+        raise ValueError(
+            f"labels has shape {list(labels.shape)}, expected one label or row of labels for each "
+            f"of the {len(starts) - 1} packed sequences"
+        )
+    places = starts[:-1, None] + torch.arange(int(starts.diff().max()), device=starts.device)
+    is_padding = places >= starts[1:, None]
+
+    def by_sequence(fill: int, tokens: Tensor) -> Tensor:
+        return tokens.flatten()[places.masked_fill(is_padding, 0)].masked_fill(is_padding, fill)
+
+    given = {name: x for name, x in given.items() if name not in _OF_PACKING}
+    given["attention_mask"] = torch.ones_like(given["input_ids"]) if mask is None else mask
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    for name, x in given.items():
+        if name != "labels" and isinstance(x, Tensor) and x.shape == offsets.tokens:
+            given[name] = by_sequence(pad if name == "input_ids" else 0, x)
+    return given
