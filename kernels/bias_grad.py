@@ -26,7 +26,7 @@ from fasterattn.kernels.gradients import Upstream, load_terms, scores_grad
 from fasterattn.kernels.memory import line_pointers, load_tile, store
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, pair_products, score
+from fasterattn.kernels.scores import HIDDEN, Tile, pair_products, score
 from fasterattn.kernels.softmax import weights_of
 from fasterattn.kernels.walk import step_at, whole_key_walk
 
@@ -109,7 +109,7 @@ def _bias_grad(
                 weights = weights_of(call, scores, normaliser, spec)
                 used_grad = pair_products(output_grad, load_tile(call.value, keys), spec)
                 grad = scores_grad(call, tile, weights, used_grad, delta, spec)
-                total += tl.where(rows.valid[:, None], grad, 0.0)
+                total += tl.where(rows.valid[:, None] & (scores != HIDDEN), grad, 0.0)
 
     lines = row_block * spec.rows + tl.arange(0, 1 if summed.rows else spec.rows)
     columns = first_key + tl.arange(0, spec.keys)

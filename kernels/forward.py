@@ -35,7 +35,15 @@ from fasterattn.kernels.memory import (
 )
 from fasterattn.kernels.plan import MOST_SPLITS, Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import HIDDEN, add_product, is_listed, score
+from fasterattn.kernels.scores import (
+    HIDDEN,
+    add_product,
+    add_seen_product,
+    has_nan,
+    is_listed,
+    nan_unless_finite,
+    score,
+)
 from fasterattn.kernels.softmax import LOWEST, Softmax
 from fasterattn.kernels.walk import Walk, key_walks, own_share, tile_at
 
@@ -90,16 +98,62 @@ def _attend(
     if rows.last < rows.first:
         return
     query = load_tile(call.query, rows)
+    state, sums = _all_keys(
+        call, region, area, rows, query, partials is not None, all_edge, False, spec
+    )
+    _write(call, region, rows, output, partials, state, sums, False, spec)
+    # A weight of 0 does not hide NaN or infinity. If either is about, mend what it has spoiled.
+    if has_nan(tl.where(rows.valid, nan_unless_finite(sums), 0.0)):
+        # The pieces of split keys must stay those that the other programs assume.
+        one_walk: tl.constexpr = all_edge or partials is None
+        state, sums = _all_keys(
+            call, region, area, rows, query, partials is not None, one_walk, True, spec
+        )
+        tl.debug_barrier()  # another thread may have written the same element
+        _write(call, region, rows, output, partials, state, sums, True, spec)
+
+
+@triton.jit
+def _all_keys(
+    call: Call,
+    region: Region,
+    area: Area,
+    rows: Rows,
+    query: tl.tuple,
+    is_split: tl.constexpr,
+    all_edge: tl.constexpr,
+    careful: tl.constexpr,
+    spec: Spec,
+) -> tuple[Softmax, tl.tuple]:
     running = softmax.begin(call, area, rows, spec), zero_tile(call.value, spec.rows)
     interior, edge = key_walks(call, region, area, rows, all_edge, spec)
     if not all_edge:
-        if partials is not None:
+        if is_split:
             interior = own_share(interior)
-        running = _add_keys(call, region, area, rows, query, running, interior, False, spec)
-    if partials is not None:
+        running = _add_keys(
+            call, region, area, rows, query, running, interior, False, careful, spec
+        )
+    if is_split:
         edge = own_share(edge)
-    state, sums = _add_keys(call, region, area, rows, query, running, edge, True, spec)
+    return _add_keys(call, region, area, rows, query, running, edge, True, careful, spec)
 
+
+@triton.jit
+def _write(
+    call: Call,
+    region: Region,
+    rows: Rows,
+    output: Output,
+    partials: Partials,
+    state: Softmax,
+    sums: tl.tuple,
+    only_finite: tl.constexpr,
+    spec: Spec,
+) -> None:
+    if only_finite:  # a row that sees NaN or infinity keeps those, each in its own feature
+        batch, heads, start, steps, index, valid, head, first, last = rows
+        valid &= nan_unless_finite(sums) == 0
+        rows = Rows(batch, heads, start, steps, index, valid, head, first, last)
     if partials is None:
         _finish(call, region, rows, output, state, sums, spec)
     else:
@@ -121,12 +175,13 @@ def _add_keys(
     running: tl.tuple,
     walk: Walk,
     edge: tl.constexpr,
+    careful: tl.constexpr,
     spec: Spec,
 ) -> tuple[Softmax, tl.tuple]:
     """Takes the `running` softmax and sums of values along a walk."""
     state, sums = running
     if walk.stop > walk.first:  # if the loop might not run, ptxas serialises its wgmma
-        for step in range(walk.first, walk.stop):
+        for step in tl.range(walk.first, walk.stop, num_stages=1 if careful else None):
             tile = tile_at(call, region, area, rows, walk, step, spec)
             stored = locate(call, tile.keys, edge, spec)
             if spec.scored:
@@ -139,7 +194,11 @@ def _add_keys(
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
             value = load_tile(call.value, stored, edge)
-            sums = add_product(scaled(sums, rescale[:, None]), weights, value, spec)
+            sums = scaled(sums, rescale[:, None])
+            if careful:
+                sums = add_seen_product(sums, weights, scores, value, spec)
+            else:
+                sums = add_product(sums, weights, value, spec)
     return state, sums
 
 

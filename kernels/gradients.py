@@ -17,11 +17,11 @@ from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.memory import line_pointers, load_tile
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, per_row
+from fasterattn.kernels.scores import Tile, add_product, add_seen_product, per_row
 from fasterattn.kernels.softmax import Normaliser
 
-# A kernel's loops. The first two may use `shifted_weights`, whose NaN for a row of huge scores
-# reaches the sums. Only then does the third run, which starts again with the exact form.
+# A kernel's loops. The third runs only if the first two leave sums that are not finite, as a hidden
+# NaN does, and `shifted_weights` for a row of huge scores. It starts again, and has neither fault.
 INTERIOR, EDGE, AGAIN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # In a narrower table a tile has fewer elements than threads, and Triton does not prefetch it.
 _TERMS = tl.constexpr(4)
@@ -109,9 +109,18 @@ def weights_in(
 
 
 @triton.jit
-def has_nan(numbers: tl.tensor) -> tl.tensor:
-    total = tl.sum(numbers)
-    return total != total
+def product_in(
+    loop: tl.constexpr,
+    total: tl.tuple,
+    tile: tl.tensor,
+    scores: tl.tensor,
+    operand: tl.tuple,
+    spec: Spec,
+) -> tl.tuple:
+    if loop == AGAIN:
+        return add_seen_product(total, tile, scores, operand, spec)
+    else:
+        return add_product(total, tile, operand, spec)
 
 
 @triton.jit

@@ -25,8 +25,8 @@ from fasterattn.kernels.gradients import (
     EDGE,
     INTERIOR,
     Upstream,
-    has_nan,
     load_terms,
+    product_in,
     scores_grad,
     spec_again,
     weights_in,
@@ -41,7 +41,7 @@ from fasterattn.kernels.memory import (
 )
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, add_product, pair_products, score
+from fasterattn.kernels.scores import Tile, has_nan, nan_unless_finite, pair_products, score
 from fasterattn.kernels.walk import Walk, row_walks, step_at
 
 
@@ -105,9 +105,9 @@ def key_grad(
     region = decode_region(encoded_copy)
     area, keys = own_keys(call, region, spec)
     own = OwnKeys(area, keys, key, value, _is_seen(results.padding, area, region, keys))
-    if spec.shifted:  # noqa: SIM102 (the first test is made at compile time)
-        if has_nan(tl.where(own.seen[:, None], totals[0][0], 0.0)):
-            totals = _add_group(AGAIN, call, region, upstream, own, results, zeros, again)
+    # Whatever spoils a value's sum spoils its key's too, through the softmax's derivative.
+    if has_nan(tl.where(own.seen, nan_unless_finite(totals[0]), 0.0)):
+        totals = _add_group(AGAIN, call, region, upstream, own, results, zeros, again)
 
     key_total, value_total = scaled(totals[0], call.scale), totals[1]
     if call.dropout is not None:
@@ -184,8 +184,8 @@ def _add_rows(
             grad = scores_grad(call, tile, weights, used_grad, delta, spec)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
-            key_total = add_product(key_total, grad * softcap_derivative, query, spec)
-            value_total = add_product(value_total, weights, output_grad, spec)
+            key_total = product_in(loop, key_total, grad * softcap_derivative, scores, query, spec)
+            value_total = product_in(loop, value_total, weights, scores, output_grad, spec)
             step += 1
             if not spec.has_tiles:
                 head += tl.where(step == walk.stop, 1, 0)

@@ -18,7 +18,14 @@ from fasterattn.kernels.memory import add_atomically, load_tile, scaled, store_t
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.query_grad import find_delta
-from fasterattn.kernels.scores import add_product, is_listed, pair_products, score, score_pointers
+from fasterattn.kernels.scores import (
+    HIDDEN,
+    add_seen_product,
+    is_listed,
+    pair_products,
+    score,
+    score_pointers,
+)
 from fasterattn.kernels.walk import key_walks, tile_at
 
 
@@ -67,16 +74,18 @@ def listed_grad(
         grad = scores_grad(call, tile, weights, used_grad, delta, spec)
         if results.bias.pointer is not None:
             pointers = score_pointers(results.bias, tile, spec)
-            tl.atomic_add(pointers, grad, is_listed(tile, spec), sem="relaxed")
+            tl.atomic_add(pointers, grad, is_listed(tile, spec) & (scores != HIDDEN), sem="relaxed")
         grad *= softcap_derivative
-        total = add_product(total, grad, key, spec)
+        # Atomic sums cannot be started again, so each product is the careful one.
+        total = add_seen_product(total, grad, scores, key, spec)
 
-        key_sums = add_product(zero_tile(call.key, spec.keys), tl.trans(grad), query, spec)
+        scores, zeros = tl.trans(scores), zero_tile(call.key, spec.keys)
+        key_sums = add_seen_product(zeros, tl.trans(grad), scores, query, spec)
         add_atomically(results.key, tile.keys, scaled(key_sums, call.scale))
         if call.dropout is not None:
             weights = tl.where(survives(call, tile, spec), weights, 0.0)
-        zeros = zero_tile(call.value, spec.keys)
-        value_sums = add_product(zeros, tl.trans(weights), output_grad, spec)
+        value_sums = zero_tile(call.value, spec.keys)
+        value_sums = add_seen_product(value_sums, tl.trans(weights), scores, output_grad, spec)
         if call.dropout is not None:
             value_sums = scaled(value_sums, call.dropout.keep_scale)
         add_atomically(results.value, tile.keys, value_sums)

@@ -15,7 +15,7 @@ from fasterattn.kernels.gradients import (
     INTERIOR,
     Delta,
     Upstream,
-    has_nan,
+    product_in,
     scores_grad,
     spec_again,
     store_terms,
@@ -24,7 +24,14 @@ from fasterattn.kernels.gradients import (
 from fasterattn.kernels.memory import load_tile, row_number, scaled, store_tile, zero_tile
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, add_product, dot_products, pair_products, score
+from fasterattn.kernels.scores import (
+    Tile,
+    dot_products,
+    has_nan,
+    nan_unless_finite,
+    pair_products,
+    score,
+)
 from fasterattn.kernels.softmax import Normaliser
 from fasterattn.kernels.walk import key_walks, step_at
 
@@ -69,9 +76,8 @@ def query_grad(
     zeros = zero_tile(call.query, spec.rows)
     total = _add_keys(INTERIOR, call, region, own, zeros, spec)
     total = _add_keys(EDGE, call, region, own, total, spec)
-    if spec.shifted:  # noqa: SIM102 (the first test is made at compile time)
-        if has_nan(total[0]):
-            total = _add_keys(AGAIN, call, region, own, zeros, again)
+    if has_nan(nan_unless_finite(total)):
+        total = _add_keys(AGAIN, call, region, own, zeros, again)
     store_tile(result, rows, scaled(total, call.scale))
 
 
@@ -93,7 +99,7 @@ def _add_keys(
             weights = weights_in(loop, call, scores, own.normaliser, spec)
             used_grad = pair_products(own.output_grad, value, spec)
             grad = scores_grad(call, tile, weights, used_grad, own.delta, spec)
-            total = add_product(total, grad * softcap_derivative, key, spec)
+            total = product_in(loop, total, grad * softcap_derivative, scores, key, spec)
     return total
 
 

@@ -23,6 +23,7 @@ from fasterattn.kernels.lists import own_lanes
 from fasterattn.kernels.memory import line_pointers, region_size, scratch_row
 
 HIDDEN = tl.constexpr(float("-inf"))
+INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Below this, 1 - exp(-2x) cancels; up to it, the rational form is within 1e-9 of tanh.
 _TANH_CROSSOVER = tl.constexpr(0.6)
@@ -77,6 +78,32 @@ def add_product(total: tl.tuple, tile: tl.tensor, operand: tl.tuple, spec: Spec)
     for part in tl.static_range(len(operand)):
         sums += (tl.dot(rounded, operand[part], total[part], input_precision=spec.precision),)
     return sums
+
+
+@triton.jit
+def add_seen_product(
+    total: tl.tuple, tile: tl.tensor, scores: tl.tensor, operand: tl.tuple, spec: Spec
+) -> tl.tuple:
+    """The same without the pairs that `scores` hide, which a 0 in `tile` cannot do for NaN or
+    infinity. A line of `operand` that holds either makes NaN of each sum that sees it."""
+    finite = [tl.where(tl.abs(part) < INFINITY, part, tl.zeros_like(part)) for part in operand]
+    tile = tl.where(scores == HIDDEN, 0.0, tile + nan_unless_finite(operand)[None, :])
+    return add_product(total, tile, finite, spec)
+
+
+@triton.jit
+def nan_unless_finite(tile: tl.tuple) -> tl.tensor:
+    """For each line; or else 0."""
+    probe = tl.sum(tile[0].to(tl.float32) * 0.0, 1)
+    for part in tl.static_range(1, len(tile)):
+        probe += tl.sum(tile[part].to(tl.float32) * 0.0, 1)
+    return probe
+
+
+@triton.jit
+def has_nan(numbers: tl.tensor) -> tl.tensor:
+    total = tl.sum(numbers)
+    return total != total
 
 
 @triton.jit

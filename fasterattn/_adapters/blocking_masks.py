@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fasterattn._adapters.common import is_readable
 from fasterattn._core import checks
+from fasterattn._core.eager import is_readable
 from fasterattn._core.strides import unexpanded
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks
-from fasterattn._core.eager import is_plain
+from fasterattn._core import checks, hidden
+from fasterattn._core.eager import is_readable
 from fasterattn._core.torch_internals import assert_on_device
 from fasterattn._functional.attention import attention, attention_weights
 from fasterattn._functional.normalise import autocast
@@ -27,13 +27,17 @@ def attend(
     _check_value(value, weights)
     if dropout_p != 0.0:
         weights = torch.dropout(weights, checks.probability("dropout_p", dropout_p), True)
+    return hidden.weighted(weights, value, _by_group), weights
+
+
+def _by_group(weights: Tensor, value: Tensor) -> Tensor:
     heads, value_heads = head_count(weights), head_count(value)
     if heads in (1, value_heads) or value_heads == 1:
-        return weights @ value, weights
+        return weights @ value
     # The rows of a group's heads stack into one matrix, so that no value is copied.
     rows = heads // value_heads * weights.shape[-2]
     output = weights.reshape(*weights.shape[:-3], value_heads, rows, weights.shape[-1]) @ value
-    return output.reshape(*output.shape[:-3], *weights.shape[-3:-1], value.shape[-1]), weights
+    return output.reshape(*output.shape[:-3], *weights.shape[-3:-1], value.shape[-1])
 
 
 def head_count(operand: Tensor) -> int:
@@ -52,11 +56,6 @@ def check_ungrouped(query: Tensor, key: Tensor, value: Tensor, advice: str) -> N
                 f"dimension -3; {advice}"
             )
         common = common if heads == 1 else heads
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether Python may branch on its values without breaking a trace or waiting for a GPU."""
-    return tensor.is_cpu and is_plain((tensor,))
 
 
 def require(condition: Tensor, message: str) -> None:

@@ -95,13 +95,18 @@ def give_thread(choices: Sequence[Choice]) -> None:
     torch_internals.replace_function_modes(Choice, choices)
 
 
-def _attend(settings: Settings, *arguments: Any, **keywords: Any) -> Tensor:
+@torch_internals.run_while_tracing
+def _may_fuse() -> bool:
     switches = torch.backends.cuda  # they govern the CPU too
-    if (
+    return (
         switches.flash_sdp_enabled()
         or switches.mem_efficient_sdp_enabled()
         or switches.cudnn_sdp_enabled()
-    ):
+    )
+
+
+def _attend(settings: Settings, *arguments: Any, **keywords: Any) -> Tensor:
+    if _may_fuse():
         return sdpa.scaled_dot_product_attention(*arguments, **keywords, **settings._asdict())
     # `sdpa_kernel(SDPBackend.MATH)` asks for plain PyTorch.
     return sdpa.run(*arguments, **keywords, settings=settings, backend="reference")

@@ -12,7 +12,7 @@ from torch import Tensor
 from fasterattn._core import held_numbers
 from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
 from fasterattn._core.problem import Problem, score_dtype
-from fasterattn._core.torch_internals import assert_on_device
+from fasterattn._core.torch_internals import assert_on_device, may_be_false, promise
 
 FLOAT_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 # Beyond any length, and small enough that sums of positions stay inside an int64.
@@ -96,8 +96,11 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
             return _unknown_integer(name, torch.as_tensor(value), number, least)
         if not held_numbers.stays_a_tensor(value):
             value = number if isinstance(number, torch.SymInt) else int(number)
-    if least is not None and value < least:
-        raise ArgumentValueError(name, f"must be at least {least}, got {value}")
+    if least is not None and (is_less := value < least) is not False:
+        if may_be_false(is_less):
+            promise(value >= least)  # a graph checks a number from `item()` when it runs
+        else:
+            raise ArgumentValueError(name, f"must be at least {least}, got {value}")
     return value
 
 
@@ -111,7 +114,7 @@ def _unknown_integer(name: str, holder: Tensor, number: Any, least: int | None) 
 def count(name: str, value: Any, least: int) -> int:
     """An int for which every value past any possible length means the same."""
     checked = integer(name, value, least)
-    return LARGEST_INDEX if checked > LARGEST_INDEX else checked
+    return checked if may_be_false(checked > LARGEST_INDEX) else LARGEST_INDEX
 
 
 def finite(name: str, value: Any) -> float:

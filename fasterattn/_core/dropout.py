@@ -25,13 +25,11 @@ def keep_scale(dropout_p: float) -> float:
 
 
 def dropout_factors(
-    seed: Tensor, dropout_p: float, weights: Tensor, origin: Sequence[int] = (0, 0, 0, 0)
+    seed: Tensor, dropout_p: float, weights: Tensor, places: Sequence[Tensor] = ()
 ) -> Tensor:
-    """0 or 1 / (1 - p) for each of `weights` [B, H, L, S], the first of which is at `origin`."""
-    batch, head, row, key = (
-        torch.arange(start, start + size, device=seed.device)
-        for start, size in zip(origin, weights.shape, strict=True)
-    )
+    """0 or 1 / (1 - p) for each of `weights` [B, H, L, S]. If they are only some, `places` has
+    their numbers along each axis."""
+    batch, head, row, key = places or [torch.arange(n, device=seed.device) for n in weights.shape]
 
     def row_word(start: Tensor) -> Tensor:
         word = _mix(_mix(start) + batch[:, None, None, None])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import Problem
+from fasterattn._core.problem import TILE_FIELDS, Problem
 from fasterattn._core.tile_bits import tiles_to_dense
 
 PADDING = -1
@@ -56,5 +56,4 @@ def with_indices_as_mask(problem: Problem) -> Problem:
         mask = mask & problem.mask
     if problem.tile_offsets is not None:
         mask = mask & tiles_to_dense(*problem.tiles(), mask.shape[2:])
-    tiles = {name: None for name in Problem._fields if name.startswith("tile_")}
-    return problem._replace(mask=mask, indices=None, index_block_size=None, **tiles)  # type: ignore[arg-type]
+    return problem.without("indices", "index_block_size", *TILE_FIELDS)._replace(mask=mask)

@@ -6,6 +6,8 @@ from typing import Annotated, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from fasterattn._core.strides import nesting
+
 TILE = 64  # queries and keys in one tile of a SparseMask; one int64 holds a tile's row
 FULL_TILE = -1  # in `tile_kinds`: every key of the tile is visible to every query
 
@@ -43,21 +45,21 @@ class Problem(NamedTuple):
     key: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, E]; Hkv divides H
     value: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, Ev]
     # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
-    mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH]
-    bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE]
+    mask: Annotated[Tensor | None, _LIMIT | Role.BROADCAST_BATCH] = None
+    bias: Annotated[Tensor | None, _ADDED | Role.BROADCAST_BATCH | Role.DIFFERENTIABLE] = None
     # Both [H], contiguous, in the scores' dtype. Slopes may also be [H, sequences], any strides;
     # until several batch axes are folded into one, the sequences lie along as many.
-    sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE]
-    alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL]
+    sinks: Annotated[Tensor | None, Role.SCALED_SCORES | Role.DIFFERENTIABLE] = None
+    alibi_slopes: Annotated[Tensor | None, _ADDED | Role.POSITIONAL] = None
     # int64 []; given exactly when dropout_p > 0.
-    seed: Annotated[Tensor | None, Role.PER_SCORE | Role.READS_BATCH_INDEX | Role.TORCH_SDPA]
-    left: Annotated[int | None, _BY_PLACE]  # keys visible before the query's position
-    right: Annotated[int | None, _BY_PLACE]  # and after it; causal attention is 0
-    query_offset: Annotated[int, Role.TORCH_SDPA]
-    top_k: Annotated[int | None, _CHANGES_SCORES]  # may exceed S
-    scale: Annotated[float | None, Role.TORCH_SDPA]  # read it through `score_scale`
-    softcap: Annotated[float | None, _CHANGES_SCORES]
-    dropout_p: Annotated[float, Role.TORCH_SDPA]
+    seed: Annotated[Tensor | None, Role.PER_SCORE | Role.READS_BATCH_INDEX | Role.TORCH_SDPA] = None
+    left: Annotated[int | None, _BY_PLACE] = None  # keys visible before the query's position
+    right: Annotated[int | None, _BY_PLACE] = None  # and after it; causal attention is 0
+    query_offset: Annotated[int, Role.TORCH_SDPA] = 0
+    top_k: Annotated[int | None, _CHANGES_SCORES] = None  # may exceed S
+    scale: Annotated[float | None, Role.TORCH_SDPA] = None  # read it through `score_scale`
+    softcap: Annotated[float | None, _CHANGES_SCORES] = None
+    dropout_p: Annotated[float, Role.TORCH_SDPA] = 0.0
 
     # A SparseMask, in place of `mask`: the visible tiles of each row of tiles, by rising column.
     # The offsets, int64 [B or 1, H or 1, ceil(L / TILE) + 1], point into the next two.
@@ -101,12 +103,19 @@ class Problem(NamedTuple):
     def score_scale(self) -> float:
         return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
 
+    def without(self, *names: str) -> "Problem":
+        """With these options off."""
+        return self._replace(**{name: _DEFAULTS[name] for name in names})
+
     def tiles(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The four tensors of the SparseMask, which must be present."""
         tiles = (self.tile_offsets, self.tile_columns, self.tile_kinds, self.tile_patterns)
         return cast(tuple[Tensor, Tensor, Tensor, Tensor], tiles)
 
 
+_DEFAULTS = Problem._field_defaults
+TILE_FIELDS = tuple(name for name in Problem._fields if name.startswith("tile_"))
+SEQUENCE_FIELDS = ("query_starts", "key_starts", "max_queries", "max_keys")
 FIELD_TYPES = {name: hint.__origin__ for name, hint in Problem.__annotations__.items()}
 ROLES: dict[str, Role] = {
     name: hint.__metadata__[0] for name, hint in Problem.__annotations__.items()
@@ -166,16 +175,15 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
     A caller who transposed [B, N, H, E] on the way in can then transpose and view for free.
     """
     batch, heads, length, own_width = like.shape
-    if like.is_contiguous():
+    if type(like) is Tensor and like.is_contiguous():
         if width == own_width:  # the same in half the time, and less still with no keyword
             return torch.empty_like(like) if dtype is None else torch.empty_like(like, dtype=dtype)
         return like.new_empty(batch, heads, length, width, dtype=dtype)
-    strides = like.stride()
-    # An expanded axis says nothing about the layout, so it goes outermost.
-    order = [axis for axis in range(3) if strides[axis] == 0]
-    order += sorted((axis for axis in range(3) if axis not in order), key=lambda a: -strides[a])
     return torch.empty_permuted(
-        (batch, heads, length, width), (*order, 3), dtype=dtype or like.dtype, device=like.device
+        (batch, heads, length, width),
+        (*nesting(like), 3),
+        dtype=dtype or like.dtype,
+        device=like.device,
     )
 
 

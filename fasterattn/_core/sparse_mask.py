@@ -10,7 +10,12 @@ from fasterattn._core import checks, mask_limits, mask_mods, mask_patterns
 from fasterattn._core.mask_damage import sound_copy
 from fasterattn._core.mask_tiles import Tiles, from_parts
 from fasterattn._core.tile_bits import sorted_lines, tiles_to_dense
-from fasterattn._core.torch_internals import is_filled_after_unpickling
+from fasterattn._core.torch_internals import (
+    AttributeKey,
+    is_filled_after_unpickling,
+    outside_compiler,
+    register_container,
+)
 
 _STORED = ("_shape", "_offsets", "_columns", "_kinds", "_patterns")  # what a pickle holds
 
@@ -38,6 +43,14 @@ class SparseMask:
         name = tracer.get_fresh_qualname("_sparse_mask")
         setattr(tracer.root, name, self)
         return tracer.create_node("get_attr", name, (), {})
+
+    @property
+    def _spans(self) -> Tensor:
+        return self._lines[0]
+
+    @property
+    def _entries(self) -> Tensor:
+        return self._lines[1]
 
     @property
     def device(self) -> torch.device:
@@ -98,6 +111,7 @@ class SparseMask:
         return cls._built(mask.shape, from_parts(mask.shape, part_of)).to(mask.device)
 
     @classmethod
+    @outside_compiler
     def from_mask_mod(
         cls,
         mask_mod: mask_mods.MaskMod,
@@ -110,6 +124,7 @@ class SparseMask:
 
         `batch` or `heads` of None shares one mask along that axis: the one at index 0. Every pair
         is evaluated now, a million at a time, so later changes to captured tensors have no effect.
+        It cannot be a part of a compiled graph.
         """
         shape, tiles = mask_mods.evaluate(mask_mod, batch, heads, queries, keys)
         return cls._built(shape, tiles).to(torch.get_default_device())
@@ -178,3 +193,33 @@ def _for_training(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return tensors
     with torch.inference_mode(False):
         return [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
+
+
+# So that a mask may be an input of an exported program.
+_PARTS = (*_STORED[1:], "_spans", "_entries")
+
+
+def _flatten(mask: SparseMask) -> tuple[list[Tensor], list[int]]:
+    return [*mask._tiles(), *mask._lines], list(mask.shape)
+
+
+def _unflatten(parts: Iterable[Any], shape: list[int]) -> SparseMask:
+    """The parts need not be tensors."""
+    mask = object.__new__(SparseMask)
+    mask._offsets, mask._columns, mask._kinds, mask._patterns, *mask._lines = parts
+    mask._shape = torch.Size(shape)
+    return mask
+
+
+def _flatten_with_keys(mask: SparseMask) -> tuple[list[tuple[Any, Tensor]], list[int]]:
+    parts, shape = _flatten(mask)
+    return [*zip(map(AttributeKey, _PARTS), parts, strict=True)], shape
+
+
+register_container(
+    SparseMask,
+    _flatten,
+    _unflatten,
+    serialized_type_name="fasterattn.SparseMask",
+    flatten_with_keys_fn=_flatten_with_keys,
+)

@@ -44,6 +44,7 @@ may_autocast = _find("torch._C:_is_any_autocast_enabled")
 is_profiling = _find("torch._C._autograd:_profiler_enabled")
 # Raises unless a tensor of one bool holds, when a graph or a GPU gets there.
 assert_on_device = _find("torch:_assert_async")
+promise = _find("torch:_check")  # the same for a symbolic bool
 
 running_node = _find("torch._C:_current_autograd_node")  # None outside a backward pass
 next_node_number = _find("torch._C._autograd:_get_sequence_nr")  # of this thread
@@ -56,6 +57,9 @@ _pop_mode, _push_mode = _find("torch.overrides:_pop_mode"), _find("torch.overrid
 _DeviceContext = _find("torch.utils._device:DeviceContext")
 without_function_modes = _find("torch._C:DisableTorchFunction")
 set_grad_enabled = _find("torch._C:_set_grad_enabled")  # a function mode sees `no_grad` as this
+register_container = _find("torch.utils._pytree:register_pytree_node")
+AttributeKey = _find("torch.utils._pytree:GetAttrKey")
+outside_compiler = _find("torch:_disable_dynamo")  # unlike the public one, loads it on first use
 has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 # The Transformer modules' fused path, which goes round SDPA.
@@ -112,6 +116,15 @@ def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def may_be_false(condition: Any) -> bool:
+    """`not condition`, and True if it rests on a tensor's values while a graph is traced."""
+    if not (is_compiling() or isinstance(condition, torch.SymBool)):
+        return not condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return not guard_or_false(condition)
+
+
 def number_of(node: Any) -> int:
     """The `next_node_number` at the time when the node was made."""
     return node._sequence_nr()
@@ -157,9 +170,9 @@ def replace_saving_hooks(hooks: Sequence[tuple[Any, Any]]) -> None:
 
 def replace_function_modes(kind: type, modes: Sequence[TorchFunctionMode]) -> None:
     """Those of this kind. They go under the others, whose `with` each removes the top mode, but
-    over the one that sets the default device, which must be the lowest."""
+    over that of `set_default_device`, which must be the lowest."""
     others = [x for x in [_pop_mode() for _ in function_modes()][::-1] if not isinstance(x, kind)]
-    lowest = sum(isinstance(x, _DeviceContext) for x in others[:1])
+    lowest = sum(isinstance(x, _DeviceContext) and hasattr(x, "old_device") for x in others[:1])
     for mode in (*others[:lowest], *modes, *others[lowest:]):
         _push_mode(mode)
 

@@ -89,11 +89,8 @@ def short_cut(
     output, statistics = result
     mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
     bias = None if bias is None else bias[(None,) * (4 - bias.dim())]
-    problem = Problem(
-        query, key, value, mask, bias, sinks=None, alibi_slopes=None, seed=None, left=None,
-        right=0 if causal else None, query_offset=offset or 0, top_k=None, scale=scale,
-        softcap=None, dropout_p=0.0,
-    )  # fmt: skip
+    right, offset = 0 if causal else None, offset or 0
+    problem = Problem(query, key, value, mask, bias, right=right, query_offset=offset, scale=scale)
     return OUTPUT.training.record(("cpu", *problem), lambda *_: (output, None, None, statistics))[0]
 
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn._core.problem import Problem, Role, any_is_set, fields_with
+from fasterattn._core.problem import TILE_FIELDS, Problem, Role, any_is_set, fields_with
 from fasterattn._core.tile_bits import tiles_to_dense
 
 _POSITIONAL = fields_with(Role.POSITIONAL)
 # Those of them that `select_rows` turns into the mask and the bias.
-_EXPRESSED = ("alibi_slopes", "left", "right", *(x for x in _POSITIONAL if x.startswith("tile_")))
+_EXPRESSED = ("alibi_slopes", "left", "right", *TILE_FIELDS)
 
 
 def select_rows(problem: Problem, rows: Any) -> Problem:
@@ -35,10 +35,9 @@ def select_rows(problem: Problem, rows: Any) -> Problem:
         slopes = problem.alibi_slopes.movedim(0, -1)[..., None, None]
         penalty = slopes * (key_positions - positions).abs()
         bias = -penalty if bias is None else bias - penalty
-    expressed: dict[str, Any] = dict.fromkeys(_EXPRESSED)
     listed = None if problem.indices is None else problem.indices[..., indices, :]
-    problem = problem._replace(
-        query=problem.query[..., indices, :], mask=mask, bias=bias, indices=listed, **expressed
+    problem = problem.without(*_EXPRESSED)._replace(
+        query=problem.query[..., indices, :], mask=mask, bias=bias, indices=listed
     )
     if any_is_set(problem, _POSITIONAL):
         raise NotImplementedError("rows cannot be combined with every option of this call")

@@ -122,8 +122,13 @@ def scores_tangent(
     tangent = sum_of(product, (along.query, at.key), (at.query, along.key))
     if tangent is not None and problem.softcap is not None:
         products = product(at.query, at.key) if products is None else products
-        tangent = tangent * (1 - torch.tanh(products / problem.softcap).square())
+        tangent = tangent * softcap_derivative(problem, products)
     return total_of(tangent, along.bias)
+
+
+def softcap_derivative(problem: Problem, products: Tensor) -> Tensor:
+    assert problem.softcap is not None
+    return 1 - torch.tanh(products / problem.softcap).square()
 
 
 def softmax_tangents(
@@ -148,10 +153,7 @@ def _weights(
     constants: Constants, at: Variables, products: Tensor, with_lse: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The weights, the lse if it is needed, and which rows count. Overwrites `products`."""
-    softcap = constants.problem.softcap
-    scores = products if softcap is None else softcap * torch.tanh(products / softcap)
-    if at.bias is not None:
-        scores = scores + at.bias
+    scores = reference.capped_and_biased(products, constants.problem, at.bias)
     if constants.added is not None:
         scores.detach().add_(constants.added)
     if with_lse or at.sinks is not None or scores.shape[-1] == 0:

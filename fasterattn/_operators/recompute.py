@@ -9,6 +9,7 @@ output and the lse. Each step takes the inputs of the one before, and then more:
 The inputs after the variables are its directions.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -56,15 +57,21 @@ def add_derivative(
     dtype, wanted = score_dtype(problem.query.dtype), [total is not None for total in totals]
     # An operator's kernel runs with autograd shut out, and leaving inference mode lets it back in.
     with torch.inference_mode(False), torch.no_grad(), reference.without_autocast(problem.query):
-        for block in blocks(samples[0], math.prod(further)):
-            parts = [
-                None if x is None else block.cut(x, AXES[name]).to(dtype)
-                for x, name in zip(inputs, input_names, strict=True)
-            ]
-            results = _derive(_constants(backend, samples, further, block), steps, parts, wanted)
-            for total, result, name in zip(totals, results, result_names, strict=True):
-                if total is not None and result is not None:
-                    block.cut(total, AXES[name]).add_(result)
+        for derive in (_derive, _derive_row_by_row):
+            for block in blocks(samples[0], math.prod(further)):
+                parts = [
+                    None if x is None else block.cut(x, AXES[name]).to(dtype)
+                    for x, name in zip(inputs, input_names, strict=True)
+                ]
+                results = derive(_constants(backend, samples, further, block), steps, parts, wanted)
+                for total, result, name in zip(totals, results, result_names, strict=True):
+                    if total is not None and result is not None:
+                        block.add(total, AXES[name], result)
+            present = [total for total in totals if total is not None]
+            if derive is _derive_row_by_row or all(x.sum().isfinite() for x in present):
+                return
+            for total in present:
+                total.zero_()
 
 
 def _samples(problem: Problem) -> list[Problem]:
@@ -91,14 +98,17 @@ def _constants(
         select = backends.kernels(backend).weights
         kept = torch.stack([select(part_of(sample, block))[0] != 0 for sample in samples])
         seen = kept.view(*further, *kept.shape[1:])
-    added = None if part.alibi_slopes is None else -reference.alibi_penalty(part)
+    added, places = None, block.places(zero.device)
+    if part.alibi_slopes is not None:
+        rows, keys = places[2] - block.rows.start, places[3] - block.keys.start
+        distances = keys - (rows[:, None] + block.query_offset)
+        added = -reference.slope_of_each_row(part) * distances.abs()
     if seen is not None:
         added = torch.where(seen, zero if added is None else added, -math.inf)
     dropout = None
     if problem.seed is not None:
         like = zero.expand(*part.query.shape[:3], part.key.shape[2])
-        origin = [axis.start for axis in (block.batch, block.heads, block.rows, block.keys)]
-        dropout = dropout_factors(problem.seed, problem.dropout_p, like, origin)
+        dropout = dropout_factors(problem.seed, problem.dropout_p, like, places)
     return Constants(part, added, dropout)
 
 
@@ -127,6 +137,55 @@ def _derive(constants: Constants, steps: str, inputs: Sequence[Any], wanted: lis
         probes = _tracked([None if x is None else torch.zeros_like(x) for x in results], wanted)
         pulled = _pull_back(results, probes, tracked, keeps_graph=True)
         return _pull_back(pulled, directions, probes, keeps_graph)
+
+
+def _derive_row_by_row(
+    constants: Constants, steps: str, inputs: Sequence[Any], wanted: list[bool]
+) -> Tensors:
+    """As `_derive`, if NaN or infinity is about. Each row gets zeros for what it does not see."""
+    (input_names, result_names), at = signature(steps), Variables(*inputs[: len(VARIABLES)])
+    *_, heads, rows, _ = at.query.shape
+    *_, key_heads, keys, _ = at.key.shape
+    zero = at.query.new_zeros(())
+    added = (zero if constants.added is None else constants.added).expand(
+        *at.query.shape[:-1], keys
+    )
+    if at.bias is not None:
+        added = added.masked_fill(at.bias == -math.inf, -math.inf)
+    shapes = {name: x.shape for name, x in at._asdict().items() if x is not None}
+    shapes |= {"output": (*at.query.shape[:-1], at.value.shape[-1]), "lse": at.query.shape[:-1]}
+    totals = [
+        zero.new_zeros(shapes[x]) if y else None for x, y in zip(result_names, wanted, strict=True)
+    ]
+
+    whole = slice(0, at.query.shape[-4])
+    for head, row in itertools.product(range(heads), range(rows)):
+        member, group = slice(head, head + 1), head * key_heads // heads
+        one = Block(
+            whole, member, slice(group, group + 1), slice(row, row + 1), slice(0, keys), whole, 0
+        )
+        own = [x if x is None else one.cut(x, AXES["bias"]) for x in (added, constants.dropout)]
+        seen = own[0] != -math.inf
+        shown = {
+            "query": seen.any(-1, keepdim=True),
+            "key": seen.mT,
+            "value": seen.mT,
+            "bias": seen,
+        }
+        parts = [
+            None if x is None else _where_shown(one.cut(x, AXES[name]), shown.get(name))
+            for x, name in zip(inputs, input_names, strict=True)
+        ]
+        results = _derive(Constants(constants.problem, *own), steps, parts, wanted)
+        for total, result, name in zip(totals, results, result_names, strict=True):
+            if total is not None and result is not None:
+                place = one.cut(total, AXES[name])
+                place.add_(_where_shown(result, shown.get(name)).sum_to_size(place.shape))
+    return totals
+
+
+def _where_shown(tensor: Tensor, shown: Tensor | None) -> Tensor:
+    return tensor if shown is None else tensor.where(shown, 0)
 
 
 def _tracked(tensors: Tensors, chosen: list[bool]) -> Tensors:

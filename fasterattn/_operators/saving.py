@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fasterattn._core.checks import NO_CACHE_DERIVATIVE
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import FIELD_TYPES, Problem, Role, fields_with
+from fasterattn._core.problem import FIELD_TYPES, TILE_FIELDS, Problem, Role, fields_with
 from fasterattn._core.strides import span_of, unexpanded
 from fasterattn._core.torch_internals import changes_of, forward_mode_enabled
 
@@ -24,7 +24,7 @@ _MOST_COPIED_ELEMENTS = 2**20
 _OPERANDS = 3
 _OPTIONS = [n for n, kind in enumerate(FIELD_TYPES.values()) if kind == Tensor | None]
 _DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
-_OUT_OF_REACH = ("seed", *(name for name in Problem._fields if name.startswith("tile_")))
+_OUT_OF_REACH = ("seed", *TILE_FIELDS)
 
 with torch.inference_mode(False):
     _NO_MEMORY = torch.empty(0, device="cpu")

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._core import hidden
 from fasterattn._core.indices import PADDING
-from fasterattn._core.problem import FULL_TILE, TILE, Problem
+from fasterattn._core.problem import FULL_TILE, TILE, TILE_FIELDS, Problem
 from fasterattn.backends import reference
 
 _EMPTY_TILE = FULL_TILE - 1
@@ -24,7 +25,7 @@ def attention(problem: Problem) -> tuple[Tensor, Tensor]:
         weights, lse = _softmax(_kept_scores(problem), problem.sinks)
         if problem.seed is not None:
             weights = torch.dropout(weights, problem.dropout_p, True)
-        output = weights @ reference.per_query_head(problem.value, problem)
+        output = hidden.weighted(weights, reference.per_query_head(problem.value, problem))
     return reference.in_query_layout(output, problem), lse
 
 
@@ -70,8 +71,7 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _scores(problem: Problem) -> Tensor:
     if problem.tile_offsets is not None:
-        tiles: dict[str, Any] = {x: None for x in Problem._fields if x.startswith("tile_")}
-        problem = problem._replace(mask=_dense_tiles(problem), **tiles)
+        problem = problem.without(*TILE_FIELDS)._replace(mask=_dense_tiles(problem))
     with reference.without_autocast(problem.query):
         return reference.scores(problem)
 

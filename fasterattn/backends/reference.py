@@ -6,12 +6,14 @@ import math
 import torch
 from torch import Tensor
 
+from fasterattn._core import hidden
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.dropout import dropout_factors
 from fasterattn._core.indices import PADDING, listed_keys
-from fasterattn._core.problem import Problem, most_keys, score_dtype
+from fasterattn._core.problem import SEQUENCE_FIELDS, Problem, most_keys, score_dtype
+from fasterattn._core.strides import nesting
 from fasterattn._core.tile_bits import tiles_to_dense
-from fasterattn._core.torch_internals import assert_on_device
+from fasterattn._core.torch_internals import assert_on_device, is_exporting_to_onnx
 
 
 def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -26,7 +28,8 @@ def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tenso
         weights, lse = softmax(kept, sinks)
         if problem.seed is not None:
             weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
-        output = weights @ per_query_head(problem.value, problem).to(kept.dtype)
+        value = per_query_head(problem.value, problem).to(kept.dtype)
+        output = _sum_of_seen(weights, kept != -math.inf, value)
     return in_query_layout(output, problem), lse
 
 
@@ -53,24 +56,53 @@ def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     """[B, H, L, S] in `dtype`, -inf where the key is hidden."""
     dtype = dtype or score_dtype(problem.query.dtype)
     query, key = problem.query.to(dtype), per_query_head(problem.key, problem).to(dtype)
-    result = problem.score_scale * (query @ key.transpose(2, 3))
-    if problem.softcap is not None:
-        result = problem.softcap * torch.tanh(result / problem.softcap)
-    if problem.bias is not None:
-        bias = problem.bias.to(dtype)
-        result = (result + bias).masked_fill(bias == -math.inf, -math.inf)
+    bias, seen = None if problem.bias is None else problem.bias.to(dtype), visible(problem)
+    if bias is not None:
+        seen = bias != -math.inf if seen is None else seen & (bias != -math.inf)
+    result = problem.score_scale * _dot_products(query, key)
+    if seen is not None and problem.softcap is not None:  # whose derivative would pass NaN on
+        result = result.masked_fill(~seen, 0)
+    result = capped_and_biased(result, problem, bias)
     if problem.alibi_slopes is not None:
         result = result - alibi_penalty(problem).to(dtype)
-    seen = visible(problem)
     return result if seen is None else result.masked_fill(~seen, -math.inf)
+
+
+def capped_and_biased(products: Tensor, problem: Problem, bias: Tensor | None) -> Tensor:
+    """The steps from scaled dot products to scores that a derivative passes through."""
+    if problem.softcap is not None:
+        products = problem.softcap * torch.tanh(products / problem.softcap)
+    return products if bias is None else products + bias
+
+
+def _dot_products(query: Tensor, key: Tensor) -> Tensor:
+    """A product whose gradient is 0 passes no NaN or infinity from one side to the other."""
+    products = query @ key.transpose(2, 3)
+    if not products.requires_grad or hidden.are_known_finite(query, key) or is_exporting_to_onnx():
+        return products
+    is_spoiled = hidden.spoiled_rows(query) | hidden.spoiled_rows(key).mT
+    finite = hidden.finite_part(query) @ hidden.finite_part(key).mT
+    return finite + products.detach().where(is_spoiled, 0)
+
+
+def _sum_of_seen(weights: Tensor, seen: Tensor, value: Tensor) -> Tensor:
+    """`weights @ value`, in which a row reads only the values that it sees."""
+    weights = weights.where(seen, 0)
+    if hidden.are_known_finite(value):
+        return weights @ value
+    # NaN counts as both infinities.
+    rises, falls = (seen.to(value) @ (~(x < math.inf)).to(value) > 0 for x in (value, -value))
+    factors = torch.where(seen & hidden.spoiled_rows(value).mT, math.inf, 0).to(weights)
+    infinity = (weights * factors).sum(-1, keepdim=True)
+    return weights @ hidden.finite_part(value) + infinity.where(rises, 0) - infinity.where(falls, 0)
 
 
 def alibi_penalty(problem: Problem) -> Tensor:
     """[H, L, S] or [B, H, L, S]."""
-    return _slope_of_each_row(problem) * distances(problem)[0].abs()
+    return slope_of_each_row(problem) * distances(problem)[0].abs()
 
 
-def _slope_of_each_row(problem: Problem) -> Tensor:
+def slope_of_each_row(problem: Problem) -> Tensor:
     """Broadcasts to the scores."""
     slopes = problem.alibi_slopes
     assert slopes is not None
@@ -107,13 +139,10 @@ def without_cache(problem: Problem) -> Problem:
         keys, counts, is_bad = keys.repeat(sequences), counts[owner], is_bad[owner]
         row_ends, is_own = starts[owner + 1], _sequence_of_each_row(problem) == owner
     distance = (keys - counts) - (rows - row_ends)
-    seen = is_own & (is_bad | _within_window(problem, distance, keys < counts))
-    bias = None if problem.alibi_slopes is None else -_slope_of_each_row(problem) * distance.abs()
-    return Problem(
-        problem.query, key, value, seen, bias, problem.sinks, None, None, left=None, right=None,
-        query_offset=0, top_k=problem.top_k, scale=problem.scale, softcap=problem.softcap,
-        dropout_p=0.0,
-    )  # fmt: skip
+    seen = is_own & (is_bad | within_window(problem, distance, keys < counts))
+    bias = None if problem.alibi_slopes is None else -slope_of_each_row(problem) * distance.abs()
+    expressed = "page_table", "key_ranges", "alibi_slopes", "left", "right", *SEQUENCE_FIELDS
+    return problem.without(*expressed)._replace(key=key, value=value, mask=seen, bias=bias)
 
 
 def _gathered(problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -148,11 +177,11 @@ def visible(problem: Problem) -> Tensor | None:
         seen = tiles if seen is None else seen & tiles
     if problem.left is None and problem.right is None and problem.query_starts is None:
         return seen
-    near = _within_window(problem, *distances(problem))
+    near = within_window(problem, *distances(problem))
     return near if seen is None else seen & near
 
 
-def _within_window(problem: Problem, distance: Tensor, seen: Tensor) -> Tensor:
+def within_window(problem: Problem, distance: Tensor, seen: Tensor) -> Tensor:
     if problem.left is not None:
         seen = seen & (distance >= -problem.left)
     return seen if problem.right is None else seen & (distance <= problem.right)
@@ -215,11 +244,7 @@ def _assert_offsets(side: str, starts: Tensor, tokens: int, longest: int | None)
 
 def in_query_layout(output: Tensor, problem: Problem) -> Tensor:
     """`output` in the query's dtype, with the strides that `empty_output` gives a kernel's."""
-    strides = problem.query.stride()
-    order: list[int] = []  # outermost first. The compiler cannot trace a sort of symbolic strides.
-    for axis in range(3):
-        outside = [a for a in order if strides[a] == 0 or strides[a] >= strides[axis] > 0]
-        order.insert(len(outside), axis)
+    order = nesting(problem.query)
     nested = output.permute(*order, 3).contiguous().to(problem.query.dtype)
     return nested.permute(*[order.index(axis) for axis in range(3)], 3)
 

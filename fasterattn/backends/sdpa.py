@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fasterattn._core import hidden
 from fasterattn._core.problem import Problem, Role, fields_with, score_dtype
 from fasterattn._core.torch_internals import without_function_modes
 from fasterattn.backends import reference
@@ -48,9 +49,15 @@ def attention(problem: Problem) -> Tensor:
     if scale < _SMALLEST_SCALE:
         query, scale = (-query, -scale) if scale < -_SMALLEST_SCALE else (query * scale, 1.0)
 
-    mask, sees_nothing = reference.visible(problem), None
+    mask, sees_nothing, is_spoiled = reference.visible(problem), None, None
     if bias is not None:
         mask = bias if mask is None else torch.where(mask, bias, -math.inf)
+    if (causal or mask is not None) and not hidden.are_known_finite(key, value):
+        is_spoiled = _rows_that_see(
+            hidden.spoiled_rows(key) | hidden.spoiled_rows(value), mask, query
+        )
+        key, value = hidden.finite_part(key), hidden.finite_part(value)
+    if bias is not None and mask is not None:
         query, mask, sees_nothing = _without_extreme_rows(query, mask)
     elif mask is not None:
         sees_nothing = ~mask.any(-1, keepdim=True)
@@ -60,11 +67,23 @@ def attention(problem: Problem) -> Tensor:
 
     with reference.without_autocast(query):
         output = _grouped(query, key, value, mask, problem.dropout_p, causal, scale)
+    if is_spoiled is not None:
+        output = output * torch.where(is_spoiled, math.nan, 1).to(output)
     if sees_nothing is not None:
         output = output.masked_fill(sees_nothing, 0)
     elif output.requires_grad:
         output = output.clone()  # torch's fused kernels save theirs, and the caller may change this
     return reference.in_query_layout(output, problem)
+
+
+def _rows_that_see(keys: Tensor, mask: Tensor | None, query: Tensor) -> Tensor:
+    """[B, H, L or 1, 1]: which see any of `keys` [B, Hkv, S, 1]. No mask stands for `is_causal`."""
+    keys = keys.repeat_interleave(query.shape[1] // keys.shape[1], 1).to(query)
+    if mask is None:
+        last = torch.arange(query.shape[2], device=query.device).clamp(max=keys.shape[2] - 1)
+        return keys.cumsum(2)[:, :, last] > 0
+    seen = (mask if mask.dtype is torch.bool else mask != -math.inf)[(None,) * (4 - mask.dim())]
+    return torch.einsum("bhls,bhsn->bhln", seen.to(query), keys) > 0
 
 
 def _without_plain_limits(problem: Problem) -> tuple[Problem, bool]:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasterattn._adapters.common import is_readable, require
+from fasterattn._adapters.common import require
 from fasterattn._core import checks
+from fasterattn._core.eager import is_readable
 from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import varlen_attention
 

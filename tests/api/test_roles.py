@@ -12,7 +12,6 @@ from fasterattn._functional import routes
 from fasterattn._functional.attention import AttentionOptions
 from fasterattn._functional.normalise import describe
 from fasterattn._functional.row_selection import select_rows
-from fasterattn.backends import cpu
 
 
 def keywords(function):
@@ -38,10 +37,9 @@ def test_every_differentiable_field_gets_a_gradient():
 
 @pytest.mark.parametrize("name", keywords(fasterattn.attention))
 def test_no_keyword_is_ignored(name):
-    """On arguments that would otherwise take the fast route."""
+    """On arguments that would otherwise take the short cut."""
     inputs = operands(5)
-    defaults = {name: fasterattn.attention.__kwdefaults__[name] for name in cpu.SIMPLE_OPTIONS}
-    assert cpu.forward_if_simple(*inputs, defaults).any()
+    assert routes.short_cut(*inputs, None, None, False, None, None).any()
     with pytest.raises((TypeError, ValueError), match=name):
         fasterattn.attention(*inputs, **{name: "nonsense"})
 

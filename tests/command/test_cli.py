@@ -95,7 +95,7 @@ def test_check_catches_a_fault_in_the_fast_path(monkeypatch):
         output = fast(*arguments)
         return output * 1.0001 if isinstance(output, torch.Tensor) else output
 
-    monkeypatch.setattr(extension, "forward_if_simple", slightly_wrong)
+    monkeypatch.setattr(cpu, "forward_if_simple", slightly_wrong)
     assert mismatches_of_check("float32") == {
         f"{name}, inference" for name in ("head size 128", "decode", "long")
     }

@@ -1,7 +1,5 @@
 import codecs
-import contextlib
 import math
-import random
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ from support.comparing import WORDS, report, run, saved
 
 from fasterattn.cli._comparison_table import print_report
 from fasterattn.cli._report import Report, Result
-from fasterattn.cli._text_file import read_text
+from fasterattn.cli.compare import read_text
 from fasterattn.cli.errors import CommandError
 
 TEXT = "Café on the river.\n\nIt rose — over the post."
@@ -72,15 +70,13 @@ def test_top_k_stands_beside_our_own_dense_time(capsys):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_is_read_however_it_was_saved(encoding, line_end, tmp_path):
     content = (TEXT + "\n").replace("\n", line_end).encode(encoding)
     assert read_text(text_file(tmp_path, content)) == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -101,28 +97,18 @@ def test_what_a_text_says_does_not_change_how_it_is_read(text, encoding, tmp_pat
     [
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
-        (b"one\ntwo\ncaf\xe9", r"is not UTF-8 text \(byte 0xe9 on line 3\)"),
-        (codecs.BOM_UTF8 + b"one\n\xff", r"byte 0xff on line 2"),
-        (TEXT.encode("cp1252"), r"is not UTF-8 text \(byte 0xe9 on line 1\)"),
-        ("日本語の文です。".encode("shift_jis"), "is not UTF-8 text"),
-        (TEXT.encode("utf-16")[:-1], "is not UTF-16 text"),
+        (b"one\ntwo\ncaf\xe9", "byte 0xe9 in position 11"),
+        (TEXT.encode("cp1252"), "byte 0xe9.*save it as UTF-8"),
+        ("日本語の文です。".encode("shift_jis"), "cannot be read as text"),
+        (TEXT.encode("utf-16")[:-1], "utf-16.*truncated"),
+        ("一つ目 or two".encode("utf-16-le"), "save it as UTF-8"),
+        ("plain".encode("utf-16-be"), "unmarked UTF-16"),
         (b"PK\x03\x04\x00\x00\x00\x00", "binary data"),
     ],
 )
 def test_bad_text_gets_one_line(content, message, tmp_path):
     with pytest.raises(CommandError, match=rf"^\S*text.txt .*{message}.*\Z"):
         run("never-loaded", "--text", text_file(tmp_path, content))
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_unmarked_numbers_are_read_rightly_or_refused(encoding, tmp_path):
-    generator, opened = random.Random(0), 0
-    for length in range(1, 200):
-        text = "".join(generator.choices("0123456789" * 2 + ".,;-+()= ", k=length)).strip()
-        with contextlib.suppress(CommandError):
-            assert read_text(text_file(tmp_path, text.encode(encoding))) == text
-            opened += 1
-    assert opened
 
 
 def test_bad_models_get_one_line(tmp_path, monkeypatch):

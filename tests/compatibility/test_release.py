@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote still open, and give the results that they gave then."""
+"""Files that earlier releases wrote still open, and give the results that they gave then."""
 
 import io
 import operator
@@ -13,9 +13,12 @@ from support.processes import output_of
 import fasterattn
 
 RELEASE = Path(__file__).parents[1] / "data/release-0.1.0"
+LATER = RELEASE.with_name("release-649de55")
 MODELS = ["torch-nn", "nn", "encoder-layer", "decoder-layer", "huggingface"]
 SCHEMAS = [
-    torch._C.parse_schema(line) for line in (RELEASE / "schemas.txt").read_text().splitlines()
+    torch._C.parse_schema(line)
+    for folder in (RELEASE, LATER)
+    for line in (folder / "schemas.txt").read_text().splitlines()
 ]
 ABSOLUTE_PATH = re.compile(rb"(?<![\w.:/])/[\w.-]{2,}/[\w.-]{2,}|\b[A-Z]:\\+\w{2,}\\")
 
@@ -56,6 +59,42 @@ def test_a_pickled_huggingface_model_registers_itself_in_a_new_process():
         print((saved["model"](**saved["call"]).logits - saved["output"]).abs().max().item())
     """)
     assert float(error) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def later_models():
+    return torch.load(LATER / "models.pt", weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "name, top_ks, earlier",
+    [
+        ("layers", [3, None, 2], "eager"),
+        ("shared", [2, 2, 2, 5, 5, 5], "eager"),
+        ("by-name", [None, 2, None], "fasterattn"),
+        ("t5", [4, 2, 2], "sdpa"),
+        ("torch-nn", [3], None),
+    ],
+)
+@torch.no_grad()
+def test_models_of_the_later_layout(name, top_ks, earlier, later_models, kernel_calls, tmp_path):
+    models, call, outputs = later_models[name]
+    assert_same([model(**call)[0] for model in models], outputs)
+    assert [problem.top_k for _, problem in kernel_calls] == top_ks
+    if earlier is None:
+        assert fasterattn.revert(models[0]).use_nested_tensor
+        return
+    models[0].save_pretrained(tmp_path)
+    again = type(models[0]).from_pretrained(tmp_path, attn_implementation="fasterattn")
+    assert_same([again(**call)[0]], outputs[:1])
+    assert fasterattn.revert(models[0]).config._attn_implementation == earlier
+
+
+def test_a_program_of_the_later_layout_trains():
+    program = torch.export.load(LATER / "program.pt2").module()
+    outputs = program(), fasterattn.attention(*program.x, top_k=3)
+    found, expected = ([x, *torch.autograd.grad(x.sum(), program.x)] for x in outputs)
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_pickled_sparse_mask(kernel_calls):
@@ -109,7 +148,9 @@ def test_an_operator_gains_arguments_only_last_and_with_defaults(released):
     assert [each.name for each in current.arguments[count:] if not each.has_default_value()] == []
 
 
-@pytest.mark.parametrize("path", sorted(RELEASE.glob("*.*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted([*RELEASE.glob("*.*"), *LATER.glob("*.*")]), ids=lambda path: path.name
+)
 def test_no_file_holds_an_absolute_path(path):
     assert ABSOLUTE_PATH.search(rb'"File \"/home/ada/model.py\", line 3"')
     assert [found for part in parts(path) for found in ABSOLUTE_PATH.findall(part)] == []

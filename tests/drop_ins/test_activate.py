@@ -1,5 +1,6 @@
 import contextlib
 import inspect
+import itertools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch
 from drop_ins.agreement import assert_agrees, called
 from torch.nn import attention as torch_attention
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import multi_head_attention_forward
 from torch.nn.functional import scaled_dot_product_attention as imported_earlier
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fasterattn
 from fasterattn._adapters import multi_head
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:`torch.jit:DeprecationWarning")
 
 
 @pytest.fixture
@@ -189,20 +191,46 @@ def test_compiled_code_follows_top_k(inputs, kernel_calls):
     assert top_ks(kernel_calls) == [2, 5, 2]
 
 
-def test_every_thread_compiles_for_the_present_top_k():
-    from torch._inductor import config
+def test_every_thread_compiles_for_the_present_state():
+    with ThreadPoolExecutor(1) as other, fasterattn.activate():
+        assert other.submit(lambda: torch.compiler.config.cache_key_tag).result() == "fasterattn"
 
-    def settings():
-        return torch.compiler.config.cache_key_tag, config.pattern_matcher
 
-    with ThreadPoolExecutor(1) as other:
-        seen = []
-        for top_k in (None, 2, 5):
-            with fasterattn.activate(top_k=top_k):
-                seen.append(other.submit(settings).result())
-        seen.append(other.submit(settings).result())
-    tags, rewrites_attention = zip(*seen, strict=True)
-    assert len(set(tags)) == 4 and rewrites_attention == (True, False, False, True)
+@torch.no_grad()
+def test_inductor_gives_no_top_k_to_attention_written_by_hand(inputs):
+    def by_hand(query, key, value):
+        return torch.matmul(query, key.transpose(-2, -1)).div(8**0.5).softmax(dim=-1).matmul(value)
+
+    with fasterattn.activate(top_k=2):
+        found = torch.compile(lambda *x: (by_hand(*x), imported_earlier(*x)))(*inputs)
+    torch.testing.assert_close(found, (by_hand(*inputs), fasterattn.attention(*inputs, top_k=2)))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_blocks_may_end_in_any_order(order, inputs, kernel_calls):
+    stacks, open_blocks = [contextlib.ExitStack() for _ in order], {0: 2, 1: None, 2: 5}
+    for number, top_k in open_blocks.items():
+        stacks[number].enter_context(fasterattn.activate(top_k=top_k))
+    for number in order:
+        stacks[number].close()
+        del open_blocks[number]
+        kernel_calls.clear()
+        imported_earlier(*inputs)
+        assert top_ks(kernel_calls) == list(open_blocks.values())[-1:]
+    assert not torch.overrides.has_torch_function(inputs)
+
+
+def test_it_outlasts_other_modes_and_they_it(inputs, kernel_calls):
+    with torch.device("meta"), torch.overrides.BaseTorchFunctionMode():
+        fasterattn.activate(top_k=2)
+    imported_earlier(*inputs)
+    torch.set_default_device("meta")
+    fasterattn.activate(top_k=3)
+    torch.set_default_device(None)
+    with torch.device("meta"):
+        fasterattn.deactivate()
+        assert torch.empty(1).is_meta
+    assert top_ks(kernel_calls) == [2] and not torch.overrides.has_torch_function(inputs)
 
 
 def nested(layout):
@@ -253,7 +281,7 @@ def test_torchs_multihead_attention_has_top_k(options, need_weights, kernel_call
 
 def test_torchs_function_keeps_its_arguments(kernel_calls):
     def attend(x, in_weight, out_weight, key, value):
-        return torch.nn.functional.multi_head_attention_forward(
+        return multi_head_attention_forward(
             x, x, x, 8, 2, in_weight, None, None, None, True, 0.0, out_weight, None,
             static_k=key, static_v=value,
         )  # fmt: skip
@@ -267,36 +295,32 @@ def test_torchs_function_keeps_its_arguments(kernel_calls):
     assert called(kernel_calls) == ["weights"]
     theirs = inspect.signature(torch.nn.functional.multi_head_attention_forward).parameters
     ours = inspect.signature(multi_head.multi_head_attention_forward).parameters
-    assert [*ours] == [*theirs, "top_k"]
+    assert [*ours] == [*theirs, "settings"]
     assert all(ours[name].default == theirs[name].default for name in theirs)
 
 
-@torch.no_grad()
-def test_what_cannot_have_top_k_is_refused(inputs):
-    class Attending(torch.nn.Module):
-        def forward(self, *operands):
-            return imported_earlier(*operands)
+class Attending(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
 
+
+@torch.no_grad()
+def test_torchscript_has_top_k_or_is_refused(inputs):
     module, x = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval(), torch.randn(2, 5, 8)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        scripted = torch.jit.script(module)
-    with fasterattn.activate(top_k=2):
+    scripted, attending = torch.jit.script(module), torch.jit.script(Attending())
+    with fasterattn.activate(top_k=2), ThreadPoolExecutor(1) as other:
+        found = attending(inputs[0])
         with pytest.raises(RuntimeError, match="fused fast path, so it would ignore the top_k"):
             scripted(x, x, x, need_weights=False)
-        with pytest.raises(ValueError, match=r"would lose activate\(top_k=2\)"):
-            torch.export.export(Attending(), tuple(inputs))
-    torch.testing.assert_close(scripted(x, x, x), module(x, x, x))
+        elsewhere = other.submit(torch.no_grad()(module), x, x, x).result()
+    assert torch.equal(found, fasterattn.attention(*inputs[:1] * 3, top_k=2))
+    torch.testing.assert_close(elsewhere, module(x, x, x), rtol=0, atol=0)
 
 
-def test_scripting_under_top_k_is_refused():
-    class Unseen(torch.nn.MultiheadAttention):  # torch reuses what it compiled for a class
-        pass
-
-    with fasterattn.activate(top_k=2), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        with pytest.raises(TypeError, match=r"use torch.compile"):
-            torch.jit.script(Unseen(8, 2))
+def test_an_export_keeps_its_top_k(inputs):
+    with fasterattn.activate(top_k=2):
+        program = torch.export.export(Attending(), (inputs[0],)).module()
+    assert torch.equal(program(inputs[0]), fasterattn.attention(*inputs[:1] * 3, top_k=2))
 
 
 def test_symbolic_tracing_of_torchs_function(kernel_calls):
@@ -318,11 +342,26 @@ def test_a_trace_keeps_its_top_k(inputs):
     assert torch.equal(traced(*inputs), fasterattn.attention(*inputs, top_k=2))
 
 
-def test_another_thread_may_deactivate():
-    fasterattn.activate(top_k=2)
-    with ThreadPoolExecutor(1) as other:
+def test_top_k_holds_for_one_thread(inputs, kernel_calls):
+    before = imported_earlier(*inputs)
+    with ThreadPoolExecutor(1) as other, fasterattn.activate(top_k=2):
+        assert torch.equal(other.submit(imported_earlier, *inputs).result(), before)
+        other.submit(fasterattn.activate, top_k=5).result()
+        imported_earlier(*inputs)
+        other.submit(imported_earlier, *inputs).result()
         other.submit(fasterattn.deactivate).result()
-    assert torch.compiler.config.cache_key_tag == ""
+        imported_earlier(*inputs)
+    assert top_ks(kernel_calls) == [2, 5, 2]
+
+
+def test_a_block_may_end_in_another_thread(inputs, kernel_calls):
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as other:
+        stack.callback(fasterattn.deactivate)
+        inner = contextlib.ExitStack()
+        inner.enter_context(fasterattn.activate(top_k=2))
+        other.submit(inner.close).result()
+        imported_earlier(*inputs)
+    assert kernel_calls == []
 
 
 def test_an_earlier_export_has_top_k_while_active(kernel_calls):

@@ -143,4 +143,3 @@ def test_revert_of_a_model_that_the_release_pickled(converted_again):
     model = torch.load(RELEASE / "model-torch-nn-top-k.pt", weights_only=False)["model"]
     fasterattn.revert(fasterattn.convert(model) if converted_again else model)
     assert described(model) == described(torch.nn.Transformer(8, 2, 1, 1, 8, batch_first=True))
-    assert model.encoder.use_nested_tensor

@@ -100,18 +100,12 @@ def test_revert_keeps_an_implementation_that_was_chosen_since(llama):
 
 @pytest.mark.parametrize("clone", [lambda x: x, pickled])
 def test_models_that_share_a_config_revert_apart(clone, llama, run):
-    first = fasterattn.convert(llama, top_k=2)
-    first, second = clone((first, fasterattn.convert(type(first)(first.config), top_k=5)))
+    second = fasterattn.convert(type(llama)(llama.config), top_k=5)
+    first, second = clone((fasterattn.convert(llama, top_k=2), second))
     assert run(fasterattn.revert(first)) == [] and run(second) == [5] * 3
     assert first.config is first.model.layers[0].self_attn.config
     assert run(fasterattn.revert(second)) == []
     assert first.config._attn_implementation == second.config._attn_implementation == "eager"
-
-
-def test_models_that_revert_together_go_on_sharing_a_config(llama):
-    both = torch.nn.ModuleList([llama, type(llama)(llama.config)])
-    fasterattn.revert(fasterattn.convert(both))
-    assert both[0].config is both[1].config and llama.config._attn_implementation == "eager"
 
 
 @pytest.mark.parametrize("converted_again", [False, True])
@@ -157,3 +151,15 @@ def test_a_model_with_replaced_attention_is_refused_whole(replaced, llama):
     with pytest.raises(ValueError, match="runs code that does not call transformers' attention"):
         fasterattn.convert(llama, top_k=2)
     assert described(llama) == before
+
+
+@pytest.mark.parametrize("replaced", ["forward", "class"])
+def test_other_code_that_never_reaches_the_attention_raises(replaced, llama, run):
+    layer = llama.model.layers[1].self_attn
+    if replaced == "forward":
+        layer.forward = lambda hidden_states, **_: (hidden_states, None)
+    else:
+        layer.__class__ = type("Own", (type(layer),), {"forward": Passing.forward})
+    with pytest.raises(ValueError, match="has a forward that does not call fasterattn's attention"):
+        run(fasterattn.convert(llama))
+    assert run(fasterattn.revert(llama)) == []

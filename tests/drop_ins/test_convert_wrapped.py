@@ -165,8 +165,8 @@ def test_a_replaced_forward_is_refused(base):
     patched = base(8, 2)
     patched.forward = types.MethodType(Replacing.forward, patched)
     for module in (Replacing(8, 2), patched):
-        with pytest.raises(ValueError, match=r"has a forward that does not call .*activate\(\)"):
-            fasterattn.convert(module, top_k=2)
+        with pytest.raises(ValueError, match=r"(does not call|subclasses) .*activate\(\)"):
+            fasterattn.convert(module, top_k=2)(*torch.randn(3, 5, 8))
 
 
 class Keeping(torch.nn.Module):
@@ -203,14 +203,31 @@ class Functional(Parent):
         )
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize("parent", [Keeping, Unbound, Projecting, Functional])
-def test_a_parent_that_goes_round_the_module(parent, layer, run):
-    model = parent(layer.self_attn)
+def test_a_parent_that_goes_round_the_module(parent, is_compiled, layer, run):
+    model = parent(layer.self_attn).train()
     with pytest.raises(ValueError, match=r"goes round its MultiheadAttention .*activate\(\)"):
         fasterattn.convert(model, top_k=2)
+        run(torch.compile(model, backend="eager") if is_compiled else model)
+    fasterattn.revert(model)
+    assert not (model._forward_hooks or model._forward_pre_hooks)
     assert type(model.attention) is torch.nn.MultiheadAttention
     with fasterattn.activate(top_k=2):  # as advised
         assert run(model) == [2]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_parent_may_leave_the_module_out(is_compiled, layer, kernel_calls):
+    class Optional(Parent):
+        def forward(self, x, memory=None):
+            return x if memory is None else self.attention(x, memory, memory)[0]
+
+    model, x = fasterattn.convert(Optional(layer.self_attn), top_k=2), torch.randn(2, 6, 8)
+    assert model.attention.in_proj_weight.dtype is torch.float32
+    model = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
+    assert model(x) is x and model(x, x).shape == x.shape
+    assert [problem.top_k for _, problem in kernel_calls] == [2]
 
 
 def test_a_parent_with_a_softmax_of_its_own_converts(run):

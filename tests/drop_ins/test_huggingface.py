@@ -6,13 +6,15 @@ import types
 
 import pytest
 import torch
-from drop_ins import sweep, tiny_models
+import transformers
+from drop_ins import sweep, sweep_traits, tiny_models
 from drop_ins.against_eager import assert_matches_eager, build
 from drop_ins.agreement import assert_agrees, called
 from transformers import AttentionInterface
 from transformers.models.inkling2 import modeling_inkling2
 
 import fasterattn
+from fasterattn.huggingface import _architectures
 
 DECODERS = ["gpt2", "llama", "mistral", "gemma2", "gpt_oss"]
 GENERATORS = ["t5", *DECODERS]
@@ -172,11 +174,35 @@ def test_convert_refuses_a_model_with_its_own_attention():
         ("gemma4_text", sweep.MATCHES),  # drops queries unless the implementation is named sdpa
         ("granite_swa", sweep.MATCHES),  # reports its weights before the sinks take their share
         ("vit", sweep.MATCHES),
+        ("llava", sweep.MATCHES),  # has a tower
     ],
 )
 def test_awkward_architectures(model_type, outcome):
-    found, detail, _ = sweep.check(model_type)
+    found, detail, *_ = sweep.check(model_type)
     assert found == outcome, detail
+
+
+@pytest.mark.parametrize("model_type", ["bart", "granite_swa", "roberta"])
+def test_the_table_holds_what_the_sweep_learns(model_type):
+    *_, learned = sweep.check(model_type, learn=True)
+    assert learned["seen"] and not sweep_traits.differs(learned, _architectures.TABLE)
+
+
+@pytest.mark.parametrize("before", ["eager", "fasterattn"])
+@torch.no_grad()
+def test_a_tower_with_no_mask_and_no_flag_stays_bidirectional(before, kernel_calls):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = transformers.BridgeTowerConfig(
+        **sizes, text_config=sizes | {"vocab_size": 20, "intermediate_size": 8},
+        vision_config=sizes | {"image_size": 8, "patch_size": 4},
+    )  # fmt: skip
+    own = transformers.BridgeTowerModel(config).eval()
+    fasterattn.huggingface.register()
+    model = type(own)._from_config(copy.deepcopy(config), attn_implementation=before).eval()
+    model.load_state_dict(own.state_dict())
+    inputs = {"input_ids": torch.arange(3, 9)[None], "pixel_values": torch.randn(1, 3, 8, 8)}
+    torch.testing.assert_close(fasterattn.convert(model)(**inputs)[:2], own(**inputs)[:2])
+    assert kernel_calls
 
 
 def test_the_sweep_reports_the_cases_that_it_drops(monkeypatch, capsys):

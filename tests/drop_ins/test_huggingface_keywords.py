@@ -1,5 +1,10 @@
 """What a model's caller or its layers say: causality, weights, chosen keys, and the rest."""
 
+import ast
+import inspect
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -10,6 +15,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import fasterattn
+from fasterattn.huggingface._forward import attention_forward
 
 SPARSE = tiny_models.CHOOSING_KEYS
 
@@ -44,21 +50,14 @@ class OwnModel(transformers.PreTrainedModel):
         mask = create_bidirectional_mask(self.config, x[:, 0], None) if makes_mask else None
         return self.layer(x, mask, **keywords)
 
-    def runs_on_sdpa(self):
-        """Code like this gets an architecture eager attention's masks."""
-        return self.config._attn_implementation == "sdpa"
-
 
 @pytest.mark.parametrize("makes_mask", [False, True])
 @pytest.mark.parametrize("flag", [None, False, True])
 @pytest.mark.parametrize("is_causal", [None, False, True])
-def test_the_call_outranks_the_flag_whatever_the_models_code_says(
-    is_causal, flag, makes_mask, kernel_calls
-):
+def test_the_call_outranks_the_flag_as_on_sdpa(is_causal, flag, makes_mask, kernel_calls):
     model, x = OwnModel(OwnConfig()), torch.randn(1, 2, 6, 8)
     if flag is not None:
         model.layer.is_causal = flag
-    assert model.runs_on_sdpa()
     expected = model(x, makes_mask, is_causal=is_causal)
     found = fasterattn.convert(model)(x, makes_mask, is_causal=is_causal)
     torch.testing.assert_close(found, expected)
@@ -154,11 +153,22 @@ def test_keywords_that_would_change_the_result_are_refused(name):
         model(**tiny_models.text_inputs(model), **{name: torch.ones(4)})
 
 
-def test_a_keyword_that_the_models_own_attention_reads_is_refused():
+def test_a_layer_of_other_code_may_read_any_keyword():
     model, x = fasterattn.convert(OwnModel(OwnConfig())), torch.randn(1, 2, 6, 8)
-    model(x, False, humidity=2.0)
+    model(x, False, use_cache=False)
     with pytest.raises(ValueError, match="OwnAttention passed temperature"):
         model(x, False, temperature=2.0)
+
+
+def test_transformers_own_attention_reads_only_what_ours_does():
+    """So any other keyword may be ignored there."""
+    eager = re.compile(r"^def \w*eager_attention_forward\(.*?(?=^\w|^@)", re.MULTILINE | re.DOTALL)
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    sources = {found for file in files for found in eager.findall(file.read_text("utf-8"))}
+    functions = [ast.parse(source).body[0] for source in sources]
+    assert len(functions) > 20 and not any(re.search(r"kwargs[.\[]", x) for x in sources)
+    read = {each.arg for x in functions for each in (*x.args.args[5:], *x.args.kwonlyargs)}
+    assert read <= set(inspect.signature(attention_forward).parameters)
 
 
 def test_indices_of_unclear_origin_are_refused():

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from fasterattn._core.extension import extension
+from fasterattn.backends import cpu
 
 DTYPES = [
     torch.bool,
@@ -61,9 +62,6 @@ class Server:
         self.call(b"f", problem, [], [output, statistics])
 
     def forward_if_simple(self, *arguments):
-        return None
-
-    def backward_if_simple(self, *arguments):
         return None
 
     def weights(self, problem, weights, statistics, threads):
@@ -140,6 +138,7 @@ def pytest_load_initial_conftests(early_config):
     for name in dir(extension):
         if not name.startswith("_") and hasattr(server, name):
             setattr(extension, name, getattr(server, name))
+    cpu.forward_if_simple = server.forward_if_simple
 
 
 def pytest_sessionfinish(session):

@@ -20,6 +20,7 @@ from support.inputs import operands
 from support.processes import output_of
 
 from fasterattn import _C, attention, attention_weights
+from fasterattn.backends import cpu
 
 ROOT = Path(__file__).resolve().parents[2]
 SCENARIOS = Path(__file__).with_name("pool_scenarios.cpp")
@@ -101,7 +102,7 @@ def test_the_bits_are_those_of_the_openmp_build(pool_library, request):
     assert not pool.OPENMP
     pool.set_instruction_set(_C.instruction_set())
     pool.poison_scratch(True)
-    names = "forward", "forward_if_simple", "weights", "backward", "backward_if_simple"
+    names = "forward", "forward_if_simple", "weights", "backward"
     entries = {name: mock.Mock(wraps=getattr(pool, name)) for name in names}
 
     previous = torch.get_num_threads()
@@ -109,7 +110,8 @@ def test_the_bits_are_those_of_the_openmp_build(pool_library, request):
     for count in (2, 7):
         torch.set_num_threads(count)
         expected = every_pass()
-        with mock.patch.multiple(_C, **entries):
+        short_cut = mock.patch.object(cpu, "forward_if_simple", entries["forward_if_simple"])
+        with mock.patch.multiple(_C, **entries), short_cut:
             torch.testing.assert_close(every_pass(), expected, rtol=0, atol=0)
     assert all(entry.called for entry in entries.values())
 

@@ -1,13 +1,12 @@
-"""The fast route gives the bits of the checked one, and leaves it all that is unusual."""
+"""The short cut gives the bits of a checked call, and leaves it all that is unusual."""
 
 import pytest
 import torch
 from support.inputs import operands
 
 import fasterattn
-from fasterattn.backends import cpu
+from fasterattn._functional import routes
 
-DEFAULTS = {name: fasterattn.attention.__kwdefaults__[name] for name in cpu.SIMPLE_OPTIONS}
 TAKEN = {
     "plain": dict,
     "mask": lambda: {"mask": torch.rand(2, 1, 1, 9) < 0.7},
@@ -24,6 +23,8 @@ DECLINED = {
     "negated-bias": lambda: {"bias": torch.randn(5, 9, dtype=torch.complex64).conj().imag},
     "bool-bias": lambda: {"bias": torch.ones(5, 9, dtype=torch.bool)},
     "float-mask": lambda: {"mask": torch.ones(5, 9)},
+    "meta-bias": lambda: {"bias": torch.empty(5, 9, device="meta")},
+    "float8-bias": lambda: {"bias": torch.zeros(5, 9, dtype=torch.float8_e5m2)},
     "wider-mask": lambda: {"mask": torch.ones(3, 1, 5, 9, dtype=torch.bool)},
     "mask-of-rank-5": lambda: {"mask": torch.ones(1, 1, 1, 5, 9, dtype=torch.bool)},
     "empty-mask": lambda: {"mask": torch.ones(0, 9, dtype=torch.bool)},
@@ -34,6 +35,10 @@ DECLINED = {
 }
 
 
+def short_cut(inputs, mask=None, bias=None, causal=False, query_offset=None, scale=None):
+    return routes.short_cut(*inputs, mask, bias, causal, query_offset, scale)
+
+
 def learned_operands():
     return [x.requires_grad_() for x in operands(5, 9, batch=2, heads=4, key_heads=2)]
 
@@ -42,7 +47,7 @@ def learned_operands():
 @pytest.mark.parametrize("name", TAKEN)
 def test_results_and_gradients(name, create_graph):
     inputs, options = learned_operands(), TAKEN[name]()
-    assert cpu.forward_if_simple(*inputs, DEFAULTS | options) is not None
+    assert short_cut(inputs, **options) is not None
 
     def with_gradients(output):
         return output, *torch.autograd.grad(
@@ -58,7 +63,7 @@ def test_results_and_gradients(name, create_graph):
 
 @pytest.mark.parametrize("name", DECLINED)
 def test_it_declines(name):
-    assert cpu.forward_if_simple(*learned_operands(), DEFAULTS | DECLINED[name]()) is None
+    assert short_cut(learned_operands(), **DECLINED[name]()) is None
 
 
 def test_hooks_may_give_saved_tensors_back_in_another_layout():
@@ -67,3 +72,25 @@ def test_hooks_may_give_saved_tensors_back_in_another_layout():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
         output = fasterattn.attention(*inputs)
     torch.testing.assert_close(torch.autograd.grad(output.sum(), inputs), expected)
+
+
+@pytest.mark.parametrize("learned", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}], ids=["simple", "checked"])
+def test_a_profile_shows_the_call(options, learned):
+    inputs = [x.requires_grad_(learned) for x in operands(5)]
+    with torch.profiler.profile() as profile:
+        fasterattn.attention(*inputs, **options)
+    expected = "fasterattn::attention" if learned else "fasterattn::attention_inference"
+    assert expected in {event.name for event in profile.events()}
+
+
+def test_every_way_of_training_takes_one_function():
+    inputs = learned_operands()
+    outputs = [
+        fasterattn.attention(*inputs),
+        fasterattn.attention(*inputs, window=(3, 3), query_offset=0),
+        fasterattn.attention(*inputs, sinks=torch.zeros(4, requires_grad=True), return_lse=True)[0],
+    ]
+    with torch.device("cpu"):  # a function mode, so through the operator
+        outputs.append(fasterattn.attention(*inputs))
+    assert {output.grad_fn.name() for output in outputs} == {"FasterAttentionBackward"}
