@@ -172,6 +172,12 @@ class Spec(NamedTuple):
     has_tiles: Any
 
 
+def spec_again(spec: Spec) -> Spec:
+    """The smallest steps: a loop that hardly ever runs must not decide what is spilled."""
+    walked = "rows" if spec.transposed.value else "keys"
+    return spec._replace(**{walked: constant(_SMALLEST_DOT)})
+
+
 def view(buffer: Any, least_lanes: int = _SMALLEST_DOT) -> View:
     """A buffer that is read and written by tile. Its width is a compile-time constant."""
     batch, head, line, column = buffer.strides

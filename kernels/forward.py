@@ -19,6 +19,7 @@ from fasterattn.kernels.arguments import (
     View,
     all_lanes,
     decode_region,
+    spec_again,
     view,
 )
 from fasterattn.kernels.blocks import Area, Rows, own_rows, scratch_rows
@@ -76,11 +77,13 @@ def attend(plan: Plan, output: Buffer, residual: Buffer | None) -> None:
     is_whole = plan.region.size == math.prod(output.shape[:3]) and plan.call.only_rows is None
     splits = plan.splits(programs) if plan.is_short_chunk and is_whole else 1
     if splits == 1:
-        plan.launch(_attend, (programs,), tiling, results, None, all_edge)
+        again = tiling.spec if plan.is_listed else spec_again(tiling.spec)
+        plan.launch(_attend, (programs,), tiling, results, None, all_edge, again)
         return
     rows, widths = plan.region.size, (all_lanes(plan.call.value), 2)
     partials = Partials(*(plan.program.scratch(torch.float32, rows, splits, n) for n in widths))
-    plan.launch(_attend, (programs, splits), tiling, None, partials, all_edge)
+    # A second pass keeps the tiles and the walks, as those decide which keys are in each piece.
+    plan.launch(_attend, (programs, splits), tiling, None, partials, all_edge, tiling.spec)
     plan.launch(_merge, (rows,), tiling._replace(warps=4), results, partials, splits)
 
 
@@ -92,6 +95,7 @@ def _attend(
     output: Output,
     partials: Partials,
     all_edge: tl.constexpr,
+    again: tl.constexpr,
 ) -> None:
     region = decode_region(encoded)
     area, rows = own_rows(call, region, spec)
@@ -104,10 +108,9 @@ def _attend(
     _write(call, region, rows, output, partials, state, sums, False, spec)
     # A weight of 0 does not hide NaN or infinity. If either is about, mend what it has spoiled.
     if has_nan(tl.where(rows.valid, nan_unless_finite(sums), 0.0)):
-        # The pieces of split keys must stay those that the other programs assume.
         one_walk: tl.constexpr = all_edge or partials is None
         state, sums = _all_keys(
-            call, region, area, rows, query, partials is not None, one_walk, True, spec
+            call, region, area, rows, query, partials is not None, one_walk, True, again
         )
         tl.debug_barrier()  # another thread may have written the same element
         _write(call, region, rows, output, partials, state, sums, True, spec)

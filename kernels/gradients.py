@@ -43,12 +43,6 @@ class Delta(NamedTuple):
     rounding: tl.tensor  # under dropout, a gradient this close to the mean equals it
 
 
-def spec_again(spec: Spec) -> Spec:
-    """The smallest steps: a loop that hardly ever runs must not decide what is spilled."""
-    walked = "rows" if spec.transposed.value else "keys"
-    return spec._replace(**{walked: constant(16)})
-
-
 def new_upstream(plan: Plan, output_grad: Buffer, lse_grad: Buffer | None) -> Upstream:
     def new_table() -> View:
         (batch, heads, queries, _), terms = output_grad.shape, _TERMS.value

@@ -16,6 +16,7 @@ from fasterattn.kernels.arguments import (
     broadcast_view,
     constant,
     decode_region,
+    spec_again,
     view,
 )
 from fasterattn.kernels.blocks import Area, Keys, own_keys, rows_at, within_reach
@@ -28,7 +29,6 @@ from fasterattn.kernels.gradients import (
     load_terms,
     product_in,
     scores_grad,
-    spec_again,
     weights_in,
 )
 from fasterattn.kernels.memory import (

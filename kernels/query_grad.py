@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fasterattn.kernels import softmax
-from fasterattn.kernels.arguments import Call, Region, Spec, View, decode_region, view
+from fasterattn.kernels.arguments import Call, Region, Spec, View, decode_region, spec_again, view
 from fasterattn.kernels.blocks import Area, Rows, keys_at, own_rows
 from fasterattn.kernels.forward import Output
 from fasterattn.kernels.gradients import (
@@ -17,7 +17,6 @@ from fasterattn.kernels.gradients import (
     Upstream,
     product_in,
     scores_grad,
-    spec_again,
     store_terms,
     weights_in,
 )
