@@ -200,3 +200,8 @@ def test_a_tensor_whose_storage_was_freed():
 def test_no_keyword_escapes_its_check_in_a_call_with_no_other(keyword):
     with pytest.raises((TypeError, ValueError), match=keyword):
         fasterattn.attention(*operands(3), **{keyword: object()})
+
+
+def test_an_integer_mask_is_told_to_become_bool():
+    with pytest.raises(TypeError, match=r"call \.bool\(\) on a mask of 0 and 1"):
+        fasterattn.attention(*torch.randn(3, 5, 8), mask=torch.ones(5, 5, dtype=torch.int64))

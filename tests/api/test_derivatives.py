@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fasterattn
 from fasterattn import attention
+from fasterattn._functional.normalise import describe
 from fasterattn._operators import blocks
 
 ROWS, KEYS = 13, 17
@@ -322,3 +323,46 @@ def test_no_graph_holds_a_matrix_of_scores():
         output = attention(*map(forward_ad.make_dual, leaves(inputs), inputs))
         tangent = forward_ad.unpack_dual(output).tangent
     assert tangent.requires_grad and 0 < max(sizes) < 64 * 64
+
+
+def banded(length):
+    return (torch.arange(length)[:, None] + torch.tensor([0, 1, 2, length // 2])) % length
+
+
+SPARSE = {
+    "indices": lambda n: {"indices": banded(n), "top_k": 3},
+    "blocks": lambda n: {"indices": banded(n // 5).repeat_interleave(5, 0), "index_block_size": 5},
+    "tiles": lambda n: {"mask": fasterattn.SparseMask.longformer(n, 9, [n - 1]), "causal": True},
+    "tiles-top-k": lambda n: {"mask": fasterattn.SparseMask.documents([n // 5] * 5), "top_k": 3},
+    "by-place": lambda n: {
+        "indices": banded(n), "window": (None, n // 3), "alibi_slopes": torch.tensor([0.01, 0.3]),
+        "bias": torch.randn(n, requires_grad=True), "dropout_p": 0.3,
+    },
+}  # fmt: skip
+
+
+def penalty_gradients(length, options):
+    torch.manual_seed(1)
+    learned = [x.requires_grad_() for x in operands(length, size=8, dtype=torch.float64)]
+    output = attention(*learned, **options)
+    learned += [options["bias"]] if "bias" in options else []
+    (slope,) = torch.autograd.grad(output.square().sum(), learned[0], create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), learned)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_gathered_keys_give_the_same_second_derivative(name):
+    options = SPARSE[name](600)
+    assert_close(
+        penalty_gradients(600, options), penalty_gradients(600, options | {"backend": "reference"})
+    )
+
+
+@pytest.mark.parametrize("name", ["indices", "blocks", "tiles", "by-place"])
+def test_the_scores_of_a_sparse_pattern_grow_linearly(name):
+    def scores(length):
+        problem = describe(*operands(length), **SPARSE[name](length))
+        parts = [blocks.part_of(problem, block) for block in blocks.blocks(problem, 1)]
+        return sum(part.query.shape[:3].numel() * part.key.shape[2] for part in parts)
+
+    assert scores(4000) < 5 * scores(1000)

@@ -103,3 +103,16 @@ def test_a_compiled_call_reads_its_floats_at_each_call():
     compiled = torch.compile(attend, backend="aot_eager")
     for scale in (0.5, 0.25):
         assert torch.equal(compiled(torch.tensor(scale)), attend(scale))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["query_offset", "top_k", "scale"])
+def test_a_trace_refuses_a_number_that_has_changed_with_the_lengths(name):
+    def attend(query, key):
+        options = {"query_offset": 0, name: key.shape[2] - query.shape[2]}
+        return fasterattn.attention(query, key, key, causal=True, **options)
+
+    traced, longer = torch.jit.trace(attend, operands(3, 5)[:2]), operands(7, 9)[:2]
+    assert torch.equal(traced(*longer), attend(*longer))
+    with pytest.raises(RuntimeError, match=f"{name} is 6, but torch.jit.trace fixed it at 2"):
+        traced(*operands(3, 9)[:2])

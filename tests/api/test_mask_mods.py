@@ -203,3 +203,20 @@ def test_a_hugging_face_model_points_there_too(block_mask):
     model = fasterattn.convert(tiny_models.build("llama", "eager"))
     with pytest.raises(TypeError, match="attention_mask .*SparseMask.from_mask_mod"):
         model(torch.tensor([[3, 4, 5, 6]]), attention_mask=block_mask)
+
+
+def test_a_compiled_function_builds_it_outside_the_graph():
+    def attend(x):
+        mask = SparseMask.from_mask_mod(lambda b, h, row, key: row >= key, None, None, 9, 9)
+        return fasterattn.attention(x, x, x, mask=mask)
+
+    x = torch.randn(1, 2, 9, 8)
+    with pytest.raises(Exception, match="compiler.disable.*from_mask_mod"):
+        torch.compile(attend, fullgraph=True, backend="eager")(x)
+    found = torch.compile(attend, backend="eager")(x)
+    assert torch.equal(found, fasterattn.attention(x, x, x, causal=True))
+
+
+def test_a_score_mod_as_the_bias_is_named():
+    with pytest.raises(TypeError, match="bias must be a tensor.*there is no score_mod"):
+        fasterattn.attention(*torch.randn(3, 5, 8), bias=lambda score, *_: score)

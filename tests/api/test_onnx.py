@@ -135,3 +135,23 @@ def test_the_output_is_laid_out_like_the_query():
     x = torch.randn(2, 5, 8)
     with fasterattn.activate():
         assert_close(exported(function, (x,))(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_the_torchscript_exporter_follows_numbers_that_come_from_lengths():
+    def function(query, key):
+        tokens_first = [x.transpose(1, 2) for x in (query, key, key)]
+        return (
+            fasterattn.sparse_attention(query, key, key, 0.3),
+            fasterattn.flash_attn.flash_attn_func(*tokens_first, causal=True),
+        )
+
+    file, axes = io.BytesIO(), {"query": {2: "rows"}, "key": {2: "keys"}}
+    torch.onnx.export(
+        Calling(function), (operands(3, 7)[:2],), file,
+        dynamo=False, input_names=list(axes), dynamic_axes=axes,
+    )  # fmt: skip
+    query, key, _ = operands(4, 20)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    found = session.run(None, {"query": query.numpy(), "key": key.numpy()})
+    assert_close([torch.from_numpy(x) for x in found], list(function(query, key)))

@@ -194,3 +194,19 @@ def test_a_large_bias_is_not_copied_and_so_must_not_change(monkeypatch, kernel_c
     bias.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("top_k", [8, 300], ids=["kept-keys", "thresholds"])
+def test_top_k_survives_hooks_that_save_floats_in_16_bits(top_k):
+    """bfloat16 holds these operands, but neither a key's number past 256 nor a threshold."""
+    inputs = [x.bfloat16().float().requires_grad_() for x in operands(20, 700)]
+
+    def gradients():
+        return torch.autograd.grad(attention(*inputs, top_k=top_k).sum(), inputs)
+
+    def pack(x):
+        return x.dtype, x.bfloat16() if x.is_floating_point() else x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved[1].to(saved[0])):
+        found = gradients()
+    assert torch.equal(found[2], gradients()[2])  # that of the values does not read the output

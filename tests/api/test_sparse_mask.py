@@ -161,3 +161,14 @@ def test_a_mask_made_under_inference_mode_serves_in_training(build):
     x = torch.randn(1, 1, 70, 8, requires_grad=True)
     outputs = [fasterattn.attention(x, x, x, mask=form) for form in (mask, mask.to_dense())]
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), x) for output in outputs))
+
+
+def test_it_may_be_an_input_of_a_saved_program(tmp_path):
+    class Masked(torch.nn.Module):
+        def forward(self, x, mask):
+            return fasterattn.attention(x, x, x, mask=mask)
+
+    x, masks = torch.randn(1, 2, 30, 8), [SparseMask.documents([n, 30 - n]) for n in (4, 19)]
+    torch.export.save(torch.export.export(Masked(), (x, masks[0])), tmp_path / "masked.pt2")
+    program = torch.export.load(tmp_path / "masked.pt2").module()
+    assert torch.equal(program(x, masks[1]), Masked()(x, masks[1].to_dense()))

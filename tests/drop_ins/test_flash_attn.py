@@ -249,3 +249,25 @@ def test_padding_refuses_what_it_would_misread():
         unpad_input(Q, torch.ones(5, 2))
     with pytest.raises(ValueError, match=r"indices has shape \[3\]"):
         pad_input(Q[0], torch.arange(3), 2, 5)
+
+
+@pytest.mark.parametrize("tool", ["compile", "export"])
+def test_unpadding_is_a_part_of_the_graph(tool):
+    class Unpadding(torch.nn.Module):
+        def forward(self, x, mask):
+            functions = fasterattn.flash_attn
+            tokens, places, starts, longest, _ = functions.unpad_input(x, mask)
+            output = functions.flash_attn_varlen_qkvpacked_func(
+                tokens, starts, longest, causal=True
+            )
+            return functions.pad_input(output, places, *mask.shape)
+
+    x = torch.randn(2, 7, 3, 2, 8, requires_grad=True)
+    masks = torch.arange(7) < torch.tensor([[5, 2], [1, 7], [1, 0]])[..., None]
+    if tool == "compile":
+        traced = torch.compile(Unpadding(), fullgraph=True, backend="aot_eager")
+    else:
+        traced = torch.export.export(Unpadding(), (x, masks[0])).module()
+    for mask in masks:
+        outputs = traced(x, mask), Unpadding()(x, mask)
+        torch.testing.assert_close(*[(y, *torch.autograd.grad(y.sum(), x)) for y in outputs])

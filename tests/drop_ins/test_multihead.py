@@ -220,3 +220,20 @@ def test_errors(change, error, message):
     arguments = dict(zip(("query", "key", "value"), inputs(module), strict=True))
     with pytest.raises(error, match=message):
         module(**arguments | change)
+
+
+@pytest.mark.parametrize("extra", ["add_bias_kv", "add_zero_attn"])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_is_causal_alone_hides_no_added_key(extra, need_weights):
+    module, x = torch.nn.MultiheadAttention(8, 2, **{extra: True}), torch.randn(5, 2, 8)
+    expected = module(x, x, x, attn_mask=torch.ones(5, 5, dtype=torch.bool).triu(1))[0]
+    found = fasterattn.convert(module)(x, x, x, need_weights=need_weights, is_causal=True)[0]
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_with_padding_is_the_same_without_gradients():
+    layer = fasterattn.convert(torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0))
+    given = {"src": torch.randn(4, 2, 8), "src_key_padding_mask": torch.eye(2, 4).bool()}
+    traced = torch.jit.trace(layer, example_kwarg_inputs=given, check_trace=True)
+    torch.testing.assert_close(traced(**given), layer(**given))

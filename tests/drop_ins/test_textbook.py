@@ -3,6 +3,7 @@ import torch
 from drop_ins import unfused
 from drop_ins.agreement import assert_agrees, called
 
+import fasterattn
 from fasterattn import masked_self_attention, self_attention, sparse_attention
 
 
@@ -98,3 +99,14 @@ def test_errors(function):
 def test_sparsity_factor_is_a_share(factor):
     with pytest.raises(ValueError, match="sparsity_factor"):
         sparse_attention(*operands(), factor)
+
+
+def test_a_graph_refuses_an_additive_mask_too():
+    x, compiled = (
+        torch.randn(1, 2, 5, 8),
+        torch.compile(fasterattn.masked_self_attention, backend="aot_eager", fullgraph=True),
+    )
+    visible = torch.ones(5, 5).tril()
+    assert torch.equal(compiled(x, x, x, visible)[1] > 0, visible.bool().expand(1, 2, 5, 5))
+    with pytest.raises(RuntimeError, match="negative entries"):
+        compiled(x, x, x, visible.log())

@@ -11,7 +11,7 @@ from drop_ins import hub, publish_sweep
 import fasterattn
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def samples(page):
@@ -70,7 +70,7 @@ def test_architecture_lists_show_the_stored_sweep():
 
 def test_only_a_whole_sweep_is_stored():
     names = publish_sweep.tiny_models.MODEL_TYPES
-    lines = [json.dumps([name, "matches", "plain"]) for name in names]
+    lines = [json.dumps([name, "matches", "plain", {}, None]) for name in names]
     assert list(publish_sweep.results_of("\n".join(lines))["outcomes"]) == names
     with pytest.raises(SystemExit, match=f"lacks 1 model types, such as {names[0]}"):
         publish_sweep.results_of("\n".join(lines[1:]))
