@@ -4,7 +4,6 @@ import functools
 import gc
 import importlib
 import sys
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch.nn import Module
 
 from fasterattn._adapters import activate, sdpa, textbook
 from fasterattn._core import sparse_mask
-from fasterattn._core.settings import EXACT
 from fasterattn._functional import attention
 
 _MOVED = {
@@ -74,26 +72,21 @@ def _finish(module: Module, holders: list[Module], state: dict[str, Any]) -> Non
     was_converted = _SELECTION in state
     for each in module.modules():
         if (selection := vars(each).pop(_SELECTION, None)) is not None:
-            home = SimpleNamespace()  # for a layer that was pickled alone, this one stays
-            _places.store(home, "", EXACT._replace(top_k=selection.top_k))
-            vars(each)[_places.PLACE] = _places.Place(_places.Family([]), ((home, ""),), True)
+            settings = {"top_k": selection.top_k}
+            vars(each)[_places.PLACE] = _places.Place(_places.Family([]), settings, True)
     models = [each for each in holders if isinstance(each, PreTrainedModel)]
     if module in models and not any(map(_is_unfinished, models)):
         _adopt(module, was_converted)
 
 
 def _adopt(model: Any, was_converted: bool) -> None:
-    from fasterattn.huggingface import _adoption, _places
+    from fasterattn.huggingface import _adoption, _ownership, _places
 
     if not any(map(_places.place_of, model.modules())):  # another thread was loading it
         return
-    settings = {module: _places.settings_of(module) for module in model.modules()}
     memories = [vars(each).pop(_MEMORY) for each in model.modules() if _MEMORY in vars(each)]
     earlier = [pair for memory in memories for pair in memory.names]
     if was_converted and not memories:  # the first release kept no record
         default = model.get_correct_attn_implementation(None)
-        earlier = [(config, default) for config in _adoption.configs_in(model)]
-    _adoption.adopt(model, _adoption.own_configs(model, earlier))
-    for module, own in settings.items():  # each before those within it
-        if _places.settings_of(module) != own:
-            _adoption.store(module, own)
+        earlier = [(config, default) for config in _ownership.within(model)]
+    _adoption.adopt_as_it_is(model, earlier)

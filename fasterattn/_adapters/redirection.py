@@ -50,7 +50,7 @@ class Choice(TorchFunctionMode):
         if function in _SDPA and self.takes_call():
             return _attend(self.settings, *args, **kwargs)
         if function is _MULTI_HEAD and self.takes_call():
-            return multi_head_attention_forward(*args, **kwargs, **self.settings._asdict())
+            return multi_head_attention_forward(*args, **kwargs | self.settings._asdict())
         if not torch.compiler.is_compiling():
             # A reentrant checkpoint starts so. Compiled code within it makes no call that we see.
             if function is torch_internals.set_grad_enabled:
@@ -107,7 +107,7 @@ def _may_fuse() -> bool:
 
 def _attend(settings: Settings, *arguments: Any, **keywords: Any) -> Tensor:
     if _may_fuse():
-        return sdpa.scaled_dot_product_attention(*arguments, **keywords, **settings._asdict())
+        return sdpa.scaled_dot_product_attention(*arguments, **keywords | settings._asdict())
     # `sdpa_kernel(SDPBackend.MATH)` asks for plain PyTorch.
     return sdpa.run(*arguments, **keywords, settings=settings, backend="reference")
 

@@ -60,7 +60,7 @@ def sparse_attention(
     share = checks.probability("sparsity_factor", sparsity_factor)
     keys: Any = key.shape[-2] if key.dim() > 1 else 0  # `attention` reports too low a rank
     if isinstance(keys, Tensor):  # under torch.jit.trace
-        top_k = (keys.double() * share).long().clamp(min=1)
+        top_k: Any = (keys.double() * share).long().clamp(min=1)
     else:
         top_k = torch.sym_max(1, torch.sym_int(keys * share))
     return attention(query, key, value, mask=visible_keys("mask", mask), top_k=top_k)

@@ -47,7 +47,7 @@ def check_tensor(name: str, tensor: Any, device: torch.device | None = None) -> 
         is_flex = name.endswith(("mask", "bias")) and (callable(tensor) or is_block_mask(tensor))
         advice = _FOR_FLEX_MASKS if is_flex else ""
         if name == "bias" and callable(tensor):
-            advice = _FOR_SCORE_MODS
+            advice = _FOR_SCORE_MODS + advice
         raise ArgumentTypeError(name, f"must be a tensor, got {type(tensor).__name__}{advice}")
     if tensor.is_nested or tensor.layout is not torch.strided:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
@@ -97,10 +97,10 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
         if not held_numbers.stays_a_tensor(value):
             value = number if isinstance(number, torch.SymInt) else int(number)
     if least is not None and (is_less := value < least) is not False:
-        if may_be_false(is_less):
-            promise(value >= least)  # a graph checks a number from `item()` when it runs
-        else:
+        if not may_be_false(is_less):
             raise ArgumentValueError(name, f"must be at least {least}, got {value}")
+        if not isinstance(value, Tensor):
+            promise(value >= least)  # a graph checks a number from `item()` when it runs
     return value
 
 

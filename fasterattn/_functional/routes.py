@@ -142,12 +142,12 @@ def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) 
     if is_direct:
         return training.record((backend, *problem), training.kernel)[: wanted.results]
     flops.tell_counters()
-    if wanted.beyond_output is None and not is_learned and not _may_be_trained_later():
+    if wanted.beyond_output is None and not is_learned and _is_only_for_now():
         return [library.inference(backend, *problem)]
     return training.operator(backend, *problem)[: wanted.results]
 
 
 @run_while_tracing  # traced, `is_exporting` would always be True in torch 2.11
-def _may_be_trained_later() -> bool:
-    """If so, the graph keeps the operator that serves both routes."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+def _is_only_for_now() -> bool:
+    """Any other graph may yet be trained, and so keeps the operator that serves both routes."""
+    return (torch.compiler.is_compiling() or is_profiling()) and not torch.compiler.is_exporting()

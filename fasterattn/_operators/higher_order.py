@@ -5,8 +5,8 @@ those are fixed. So each travels as one flat tensor, beside flags for what that 
 """
 
 import math
-import operator
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ _DIRECTIONS, _FIELDS = 2, 1 + len(_OWN)  # places among the operator's arguments
 _VARIABLES = [Problem._fields.index(name) for name in VARIABLES]
 _SLOPES = Problem._fields.index("alibi_slopes")  # which must be seen to be refused a derivative
 SHOWN_FIELDS = 1 + max(*_VARIABLES, _SLOPES)  # to autograd
-_pick_variables = operator.itemgetter(*_VARIABLES)
+_pick_variables = itemgetter(*_VARIABLES)
 
 
 def derivative(
@@ -163,9 +163,10 @@ def _tangent(inputs: Sequence[Any], _: Any, tangents: Tensors) -> Tensor:
     return _call(backend, steps + FORWARD, flat, [*given, *more], wanted, *problem)
 
 
+operator = library.define("derivative", [*_OWN, *library.REQUIRED_FIELDS], 1, _run, _zeros, _mapped)
 _call = differentiable(
     "FasterAttentionDerivative",
-    library.define("derivative", [*_OWN, *library.REQUIRED_FIELDS], 1, _run, _zeros, _mapped),
+    operator,
     _run,
     Rules(_FIELDS + SHOWN_FIELDS, _save, _grads, _tangent),
 )

@@ -164,7 +164,9 @@ def _derive_row_by_row(
         one = Block(
             whole, member, slice(group, group + 1), slice(row, row + 1), slice(0, keys), whole, 0
         )
-        own = [x if x is None else one.cut(x, AXES["bias"]) for x in (added, constants.dropout)]
+        own: Any = [
+            x if x is None else one.cut(x, AXES["bias"]) for x in (added, constants.dropout)
+        ]
         seen = own[0] != -math.inf
         shown = {
             "query": seen.any(-1, keepdim=True),

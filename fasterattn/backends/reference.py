@@ -10,10 +10,20 @@ from fasterattn._core import hidden
 from fasterattn._core.checks import check_sequences
 from fasterattn._core.dropout import dropout_factors
 from fasterattn._core.indices import PADDING, listed_keys
-from fasterattn._core.problem import SEQUENCE_FIELDS, Problem, most_keys, score_dtype
+from fasterattn._core.problem import (
+    SEQUENCE_FIELDS,
+    Problem,
+    Role,
+    any_is_set,
+    fields_with,
+    most_keys,
+    score_dtype,
+)
 from fasterattn._core.strides import nesting
 from fasterattn._core.tile_bits import tiles_to_dense
 from fasterattn._core.torch_internals import assert_on_device, is_exporting_to_onnx
+
+_MAY_HIDE = (*fields_with(Role.HIDES_KEYS), "bias", "top_k")
 
 
 def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -29,7 +39,8 @@ def attention(problem: Problem, dtype: torch.dtype | None = None) -> tuple[Tenso
         if problem.seed is not None:
             weights = weights * dropout_factors(problem.seed, problem.dropout_p, weights)
         value = per_query_head(problem.value, problem).to(kept.dtype)
-        output = _sum_of_seen(weights, kept != -math.inf, value)
+        hides = any_is_set(problem, _MAY_HIDE)
+        output = _sum_of_seen(weights, kept != -math.inf, value) if hides else weights @ value
     return in_query_layout(output, problem), lse
 
 
@@ -59,7 +70,10 @@ def scores(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
     bias, seen = None if problem.bias is None else problem.bias.to(dtype), visible(problem)
     if bias is not None:
         seen = bias != -math.inf if seen is None else seen & (bias != -math.inf)
-    result = problem.score_scale * _dot_products(query, key)
+    hides = any_is_set(problem, _MAY_HIDE)
+    result = problem.score_scale * (
+        _dot_products(query, key) if hides else query @ key.transpose(2, 3)
+    )
     if seen is not None and problem.softcap is not None:  # whose derivative would pass NaN on
         result = result.masked_fill(~seen, 0)
     result = capped_and_biased(result, problem, bias)

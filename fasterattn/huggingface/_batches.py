@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from fasterattn._adapters.common import require
+from fasterattn._core import checks
 from fasterattn._core.eager import is_plain
 from fasterattn.huggingface import _packed
 from fasterattn.huggingface._architectures import PACKING, POSITIONS_AFTER_PADDING, has
@@ -24,36 +25,37 @@ Given = dict[str, Any]  # the arguments of a model, by name
 
 def prepare(
     model: PreTrainedModel, parameters: tuple[str, ...], given: Given, outer: Call | None
-) -> tuple[Offsets | None, Given | None]:
-    """The offsets if the model's text is packed, and its arguments if those must change."""
+) -> tuple[Offsets | None, Given]:
+    """The offsets if the model's text is packed, and those of its arguments that must change."""
     inherited = outer.handed_down if outer else None
     is_told = given.get("cu_seq_lens_q") is not None or given.get("cu_seq_lens_k") is not None
     may_restart = given.get("position_ids") is not None and not (outer and outer.is_transformers)
     if not (inherited or is_told or may_restart):
-        return None, None
+        return None, {}
     text = _text(given)
     if text is None:  # a tower, which is handed the keywords of the text
         if is_told and outer is None:
             raise ValueError(_refusal(model, f"is given no text that they could describe; {_PAD}"))
-        return None, None
+        return None, {}
 
     offsets = inherited
     if inherited is None:
         offsets = _told(given, text) if is_told else _from_positions(given, text)
     if offsets is None:
-        return None, None
+        return None, {}
     obstacle = None if _classifies(type(model)) else _obstacle(model, given)
     if isinstance(offsets.are_several, Tensor) and (obstacle or _must_count(model, given)):
         reason = obstacle or f"cannot count the sequences of position_ids in a graph; {_TELL}"
         require(~offsets.are_several, _refusal(model, reason))
-        return None, None
+        return None, {}
     if obstacle:
         raise ValueError(_refusal(model, obstacle))
     if _classifies(type(model)):
         return None, _padded(model, given, offsets)
-    if "position_ids" not in parameters and given.get("position_ids") is None:
-        return offsets, None
-    return offsets, given | {"position_ids": _positions(model, given, offsets, text)}
+    changes: Given = {"return_dict": True} if _wants_tuple(model, given) else {}
+    if "position_ids" in parameters or given.get("position_ids") is not None:
+        changes["position_ids"] = _positions(model, given, offsets, text)
+    return offsets, changes
 
 
 def finish(
@@ -75,15 +77,16 @@ def finish(
             if isinstance(result, Tensor) and not is_cut and _is_of_rows(result, offsets.tokens):
                 reason = f"gives its result {name!r} for a row, not for each sequence; {_PAD}"
                 require(~torch.as_tensor(offsets.are_several), _refusal(model, reason))
-    return output
+    return output.to_tuple() if _wants_tuple(model, given) else output
 
 
-def is_text_model(model: PreTrainedModel) -> bool:
-    return getattr(model.config, "text_config", None) is None
+def _wants_tuple(model: PreTrainedModel, given: Given) -> bool:
+    """Of a model with a pooler, whose result is found by its name."""
+    return given.get("return_dict") is False and getattr(model, "pooler", None) is not None
 
 
 def _is_of_rows(result: Tensor, tokens: tuple[int, ...]) -> bool:
-    return result.dim() == 2 and len(result) == tokens[0] and result.shape[1] != tokens[1]
+    return result.dim() in (1, 2) and len(result) == tokens[0] and result.shape != tokens
 
 
 def _refusal(model: PreTrainedModel, reason: str) -> str:
@@ -94,7 +97,7 @@ def _text(given: Given) -> Tensor | None:
     """[B, L] or [B, L, features]."""
     text = given.get("input_ids")
     text = given.get("inputs_embeds") if text is None else text
-    return text if isinstance(text, Tensor) and text.dim() >= 2 else None
+    return text if isinstance(text, Tensor) and text.dim() in (2, 3) else None
 
 
 def _told(given: Given, text: Tensor) -> Offsets:
@@ -115,18 +118,22 @@ def _from_positions(given: Given, text: Tensor) -> Offsets | None:
         return None
 
     positions = positions.expand(batch, length)
+    beyond = torch.iinfo(positions.dtype).max
     if mask is not None:
-        positions = positions.masked_fill(mask[:, -length:] == 0, torch.iinfo(positions.dtype).max)
-    is_first = positions == positions.amin(1, keepdim=True)
-    is_first &= positions != torch.iinfo(positions.dtype).max
-    counts_on = (is_first[:, 1:] | (positions.diff() == 1)).all(1)
-    repeats = is_first.sum(1) > 1
-    restarts = (repeats | (counts_on & is_first[:, 1:].any(1))) if mask is None else repeats
-    is_readable = is_plain((positions,))
-    if is_readable and not restarts.any():
+        positions = positions.masked_fill(mask[:, -length:] == 0, beyond)
+    is_real, steps, rising = positions != beyond, positions.diff(), positions.sort().values
+    is_first = is_real & (positions == rising[:, :1])
+    repeats = ((rising.diff() == 0) & (rising[:, 1:] != beyond)).any(1)
+    restarts = (is_first.sum(1) > 1) | (repeats & ((steps < 0) & is_real[:, :-1]).any(1))
+    is_clear = torch.zeros_like(restarts)
+    if mask is None:
+        is_clear = (is_first[:, 1:] | (steps == 1)).all(1) & ~is_first.all(1)
+        restarts = restarts | (is_clear & is_first[:, 1:].any(1))
+    is_readable = is_plain((positions,)) or torch.jit.is_tracing()
+    if is_readable and not checks.flag("whether position_ids start again", restarts.any()):
         return None
     require(
-        ~restarts | (counts_on & ~is_first.all(1) & (mask is None)),
+        is_clear | ~restarts,
         "position_ids start again within a row, and fasterattn cannot tell whether that is a "
         f"packed batch: if so, {_TELL}; if not, pass a 4-D attention_mask",
     )
@@ -197,6 +204,8 @@ def _padded(model: PreTrainedModel, given: Given, offsets: Offsets) -> Given:
     labels, mask, starts = given.get("labels"), given.get("attention_mask"), offsets.query_starts
     if given.get("input_ids") is None or (mask is not None and mask.dim() != 2):
         raise ValueError(_refusal(model, f"needs input_ids and no 4-D attention_mask; {_PAD}"))
+    if (pad := getattr(model.config.get_text_config(), "pad_token_id", None)) is None:
+        raise ValueError(_refusal(model, "needs a row for each; set its config's pad_token_id"))
     if labels is not None and len(labels) != len(starts) - 1:
         raise ValueError(
             f"labels has shape {list(labels.shape)}, expected one label or row of labels for each "
@@ -208,10 +217,12 @@ def _padded(model: PreTrainedModel, given: Given, offsets: Offsets) -> Given:
     def by_sequence(fill: int, tokens: Tensor) -> Tensor:
         return tokens.flatten()[places.masked_fill(is_padding, 0)].masked_fill(is_padding, fill)
 
-    given = {name: x for name, x in given.items() if name not in _OF_PACKING}
-    given["attention_mask"] = torch.ones_like(given["input_ids"]) if mask is None else mask
-    pad = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
-    for name, x in given.items():
-        if name != "labels" and isinstance(x, Tensor) and x.shape == offsets.tokens:
-            given[name] = by_sequence(pad if name == "input_ids" else 0, x)
-    return given
+    given = given | {
+        "attention_mask": torch.ones_like(given["input_ids"]) if mask is None else mask
+    }
+    changes: Given = {
+        name: by_sequence(pad if name == "input_ids" else 0, x)
+        for name, x in given.items()
+        if name != "labels" and isinstance(x, Tensor) and x.shape == offsets.tokens
+    }
+    return changes | {name: None for name in _OF_PACKING if name in given}

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fasterattn._core.settings import Settings
+
 NAME = "fasterattn"
 
 
@@ -20,6 +22,7 @@ class Offsets(NamedTuple):
 class Call(NamedTuple):
     """Of the innermost model that is running."""
 
+    settings: Settings  # for a layer that was added after `convert`
     wants_weights: bool
     keywords: tuple[str, ...]  # the names that came with the batch
     offsets: Offsets | None  # for the model's own layers
@@ -30,7 +33,7 @@ class Call(NamedTuple):
 
 class _Running(threading.local):
     call: Call | None = None
-    is_generating = False
+    generating: object = None  # the config of a model whose own `generate` is running
 
 
 running = _Running()  # the compiler can trace this, but not a ContextVar

@@ -9,6 +9,7 @@ from fasterattn._adapters import witness
 from fasterattn._adapters.common import require
 from fasterattn._core import checks
 from fasterattn._core.recomputation import as_in_first_run
+from fasterattn._core.settings import EXACT
 from fasterattn._functional.attention import attention
 from fasterattn.huggingface import _keywords, _packed, _packed_checks, _selected, _weights
 from fasterattn.huggingface._calls import NAME, running
@@ -41,9 +42,8 @@ def attention_forward(
     """The output `[B, L, H, Ev]`, and the weights `[B, H, L, S]` if they were asked for."""
     witness.attends(module)
     need_weights = bool(output_attentions) or _weights.are_wanted(running.call)
-    call, settings, need_weights = as_in_first_run(
-        module, (running.call, settings_of(module), need_weights)
-    )
+    settings = settings_of(module, running.call.settings if running.call else EXACT)
+    call, settings, need_weights = as_in_first_run(module, (running.call, settings, need_weights))
     if others and not _keywords.HARMLESS.issuperset(others):
         _keywords.check_unused(module, others, call)
     if call is None:
@@ -83,7 +83,9 @@ def attention_forward(
         offsets = cu_seq_lens_q, cu_seq_lens_k, None
     if offsets:
         causal = _is_causal(module, is_causal)
-        packing = _packed.describe(query, key, *offsets[:3], causal, sliding_window)
+        packing = _packed.describe(
+            query, key, offsets[0], offsets[1], offsets[2], causal, sliding_window
+        )
         if "indices" in options:
             _packed_checks.require_own_keys(packing, options, module)
         else:

@@ -1,11 +1,4 @@
-"""Where a converted model keeps its settings, and how a layer finds its own.
-
-They are the entry `fasterattn` of the config, so that `save_pretrained` stores them:
-
-    {"top_k": 64, "parts": {"model.layers.0": {"top_k": null}}}
-
-The longest part that holds a layer counts. A model with default settings has no such entry.
-"""
+"""What each module of a converted model knows of that model."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -15,14 +8,14 @@ from transformers import PreTrainedConfig
 
 from fasterattn._core.settings import EXACT, Settings
 
-PLACE, ENTRY, _PARTS = "_fasterattn_place", "fasterattn", "parts"
+PLACE = "_fasterattn_place"
 
 
 class Family:
     """What the modules of one converted model share."""
 
     root: "weakref.ref[Any] | None" = None  # a pickle of one layer must not hold the whole model
-    left_for: str | None = None  # the implementation that `set_attn_implementation` chose since
+    left_for: str | None = None  # another implementation, which the user has chosen
 
     def __init__(self, earlier: list[tuple[PreTrainedConfig, str | None]]) -> None:
         self.earlier = earlier  # each config, and the implementation that `revert` gives it
@@ -38,12 +31,8 @@ class Family:
 
 
 class Place(NamedTuple):
-    """Each module of a converted model has one."""
-
     family: Family
-    # The config of each model that holds the module, outermost first, and the module's path there.
-    # Each of those models may be saved alone.
-    homes: tuple[tuple[Any, str], ...]
+    settings: dict[str, Any]  # the fields of `Settings`, of which a pickle may lack the newest
     follows_flags: bool  # with no mask, `is_causal` decides, as on SDPA; eager attention ignores it
 
 
@@ -51,60 +40,13 @@ def place_of(module: Any) -> Place | None:
     return module.__dict__.get(PLACE)  # a module is slow to find nothing by getattr
 
 
-def settings_of(module: Any) -> Settings:
+def settings_of(module: Any, otherwise: Settings = EXACT) -> Settings:
     place = place_of(module)
-    config, path = place.homes[0] if place else (getattr(module, "config", None), "")
-    stored = None if config is None else config.__dict__.get(ENTRY)
-    if stored is None:
-        return EXACT
-    holding = [part for part in stored.get(_PARTS, ()) if _holds(part, path)]
-    if holding:
-        stored = stored[_PARTS][max(holding)]
-    return Settings(*[stored.get(name, default) for name, default in EXACT._asdict().items()])
+    return otherwise if place is None else Settings(**{**EXACT._asdict(), **place.settings})
 
 
-def has_settings(config: PreTrainedConfig) -> bool:
-    return ENTRY in config.__dict__
-
-
-def store(config: Any, path: str, settings: Settings) -> None:
-    """For the part at `path`, and all within it. An empty path is the whole model."""
-    stored = settings._asdict()
-    if path:
-        whole = vars(config).get(ENTRY, EXACT._asdict())
-        parts = {x: each for x, each in whole.get(_PARTS, {}).items() if not _holds(path, x)}
-        stored = whole | {_PARTS: parts | {path: stored}}
-    vars(config)[ENTRY] = stored
-    if stored == EXACT._asdict():
-        del vars(config)[ENTRY]
-
-
-def check(config: PreTrainedConfig) -> None:
-    """A config.json may have been edited, or written by a later release."""
-    stored = vars(config).get(ENTRY, {})
-    try:
-        whole = {name: value for name, value in stored.items() if name != _PARTS}
-        for each in (whole, *stored.get(_PARTS, {}).values()):
-            EXACT._replace(**each).checked()
-    except (AttributeError, TypeError, ValueError) as error:
-        raise ValueError(
-            f'the config\'s "{ENTRY}" is {stored!r}, expected {EXACT._asdict()} with other values, '
-            f'and perhaps the same for each of its "{_PARTS}" ({error})'
-        ) from None
-
-
-def child_path(path: str, name: str) -> str:
-    """The wrappers of FSDP, checkpointing and the compiler have private names, and do not count."""
-    return path if name.startswith("_") else f"{path}.{name}".removeprefix(".")
-
-
-def holder_of(module: Module) -> Module | None:
-    """The converted model that holds `module`, or is it."""
+def holder_of(module: Module) -> Any:
+    """The converted model that holds `module`, or is it; or None."""
     place = place_of(module)
-    root = place and place.family.root and place.family.root()
-    is_held = isinstance(root, Module) and any(each is module for each in root.modules())
-    return root if is_held else None  # type: ignore[return-value]
-
-
-def _holds(part: str, path: str) -> bool:
-    return f"{path}.".startswith(f"{part}.")
+    root = place.family.root() if place and place.family.root else None
+    return root if root is not None and any(x is module for x in root.modules()) else None

@@ -211,7 +211,7 @@ def test_a_compiled_function_builds_it_outside_the_graph():
         return fasterattn.attention(x, x, x, mask=mask)
 
     x = torch.randn(1, 2, 9, 8)
-    with pytest.raises(Exception, match="compiler.disable.*from_mask_mod"):
+    with pytest.raises(Exception, match="SparseMask.from_mask_mod` should not be traced"):
         torch.compile(attend, fullgraph=True, backend="eager")(x)
     found = torch.compile(attend, backend="eager")(x)
     assert torch.equal(found, fasterattn.attention(x, x, x, causal=True))

@@ -11,7 +11,7 @@ from fasterattn._core import torch_internals
 
 PACKAGE = Path(fasterattn.__file__).parent
 SOURCES = sorted({*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").glob("*.py")})
-OF_NAMED_TUPLES = {"_replace", "_make", "_fields", "_asdict"}
+OF_NAMED_TUPLES = {"_replace", "_make", "_fields", "_asdict", "_field_defaults"}
 OF_TRANSFORMERS = ("_attn_implementation", "_supports_")
 
 

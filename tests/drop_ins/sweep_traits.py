@@ -89,11 +89,12 @@ def _watching():
     attended, packed = set(), set()
     settings_of, obstacle = _places.settings_of, _batches._obstacle
 
-    def on_attention(module):
-        place = _places.place_of(module)
-        configs = [getattr(module, "config", None), *(x for x, _ in place.homes)] if place else []
-        attended.update(type(config).__name__ for config in configs if config is not None)
-        return settings_of(module)
+    def on_attention(module, otherwise):
+        root = _places.holder_of(module)
+        holders = [x for x in _models(root) if module in set(x.modules())] if root else []
+        configs = [x.config for x in (module, *holders) if hasattr(x, "config")]
+        attended.update(type(config).__name__ for config in configs)
+        return settings_of(module, otherwise)
 
     def on_packing(model, given):
         packed.add(type(model.config).__name__)

@@ -230,7 +230,13 @@ def test_other_positions_are_no_packed_batch(positions):
 
 @pytest.mark.parametrize(
     "positions, mask",
-    [([0, 1, 0, 1], [1] * 4), ([0, 1, 0, 0], [1, 1, 1, 0]), ([0] * 4, None), ([0, 5, 0, 1], None)],
+    [
+        ([0, 1, 0, 1], [1] * 4),
+        ([0, 1, 0, 0], [1, 1, 1, 0]),
+        ([0] * 4, None),
+        ([0, 5, 0, 1], None),
+        ([0, 1, 2, 1], None),
+    ],
     ids=str,
 )
 def test_positions_that_may_or_may_not_be_packed_are_refused(positions, mask):
@@ -280,8 +286,15 @@ def test_a_pooler_gets_each_sequence_and_other_heads_are_refused():
     model = with_head("bert", transformers.AutoModel)
     expected = each_alone(model, "pooler_output")
     torch.testing.assert_close(fasterattn.convert(model)(**collated()).pooler_output, expected)
+    torch.testing.assert_close(model(**collated(), return_dict=False)[1], expected)
+
+    class Reward(type(model)):
+        def forward(self, *arguments, **keywords):
+            return super().forward(*arguments, **keywords)[0][:, -1, 0]
+
+    batch = collated()
     with pytest.raises(ValueError, match="for a row, not for each sequence"):
-        model(**collated(), return_dict=False)
+        Reward(model.config)(batch.pop("input_ids"), **batch)
     answering = fasterattn.convert(with_head("bert", transformers.AutoModelForQuestionAnswering))
     with pytest.raises(ValueError, match="takes its loss over a whole row"):
         answering(**collated(), start_positions=torch.tensor([1]), end_positions=torch.tensor([2]))

@@ -5,8 +5,10 @@ import functools
 import inspect
 import json
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -185,3 +187,74 @@ def test_it_trains_and_saves_under_a_trainer_in_mixed_precision(llama, top_ks, t
     assert top_ks(trainer.accelerator.unwrap_model(llama, keep_fp32_wrapper=False)) == [2] * 3
     saved = type(llama).from_pretrained(tmp_path / "checkpoint-1", attn_implementation="fasterattn")
     assert top_ks(saved) == [2] * 3
+
+
+def test_a_copy_of_a_model_under_accelerate_runs_its_own_weights(llama):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    copied = copy.deepcopy(accelerator.prepare(fasterattn.convert(llama)))
+    torch.nn.init.zeros_(copied.lm_head.weight)
+    assert not copied(**tiny_models.text_inputs(llama)).logits.any()
+
+
+def test_del_frees_it(llama):
+    model = fasterattn.convert(copy.deepcopy(llama), top_k=2)
+    model(**tiny_models.text_inputs(model))
+    weight, forward = weakref.ref(model.lm_head.weight), model.forward
+    del model
+    assert weight() is None
+    with pytest.raises(ReferenceError, match="keep the model"):
+        forward()
+
+
+def test_a_model_within_another_keeps_their_one_config(llama, top_ks, tmp_path):
+    fasterattn.convert(llama.model, top_k=2)
+    config = llama.config
+    assert config is llama.model.config and top_ks(reloaded(llama, tmp_path / "llama")) == [2] * 3
+    assert fasterattn.convert(llama, top_k=3).config is config
+    llava = tiny_models.build("llava", "eager")
+    fasterattn.convert(llava.language_model, top_k=2)
+    assert llava.config.text_config is llava.language_model.config
+    assert llava.vision_tower.config._attn_implementation == "eager"
+    assert top_ks(llava) == top_ks(reloaded(llava, tmp_path / "llava")) == [2, 2]
+
+
+def test_layers_keep_their_k_when_others_are_removed_or_added(llama, top_ks, tmp_path):
+    layers = fasterattn.convert(llama, top_k=2).model.layers
+    fasterattn.convert(layers[2])
+    del layers[0]
+    layers.append(type(layers[0])(llama.config, 0))
+    assert top_ks(llama) == top_ks(reloaded(llama, tmp_path)) == [2, None, 2]
+
+
+@torch.no_grad()
+def test_layers_with_one_k_compile_to_one_graph(llama):
+    graphs = []
+
+    def compile_graph(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in fasterattn.convert(llama, top_k=2).model.layers:
+        layer.compile(fullgraph=True, backend=compile_graph)
+    llama(**tiny_models.text_inputs(llama), use_cache=False)
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@torch.no_grad()
+def test_it_exports_and_traces(llama):
+    ids = tiny_models.text_inputs(llama)["input_ids"]
+    positions = torch.arange(ids.shape[1]).expand_as(ids)
+    options = {"position_ids": positions, "use_cache": False}
+    expected = fasterattn.convert(llama, top_k=2)(ids, **options).logits
+    exported = torch.export.export(llama, (ids,), options).module()
+    torch.testing.assert_close(exported(ids, **options).logits, expected)
+    llama.requires_grad_(False)
+    traced = torch.jit.trace(
+        lambda x, y: llama(x, None, y, use_cache=False).logits, (ids, positions)
+    )
+    torch.testing.assert_close(traced(ids, positions), expected)
+    with pytest.raises(RuntimeError, match="whether position_ids start again is True"):
+        traced(ids, positions % 5)
