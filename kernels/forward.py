@@ -39,10 +39,10 @@ from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import (
     HIDDEN,
     add_product,
-    add_seen_product,
     has_nan,
     is_listed,
     nan_unless_finite,
+    only_seen,
     score,
 )
 from fasterattn.kernels.softmax import LOWEST, Softmax
@@ -105,9 +105,10 @@ def _attend(
     state, sums = _all_keys(
         call, region, area, rows, query, partials is not None, all_edge, False, spec
     )
+    is_spoiled = has_nan(tl.where(rows.valid, nan_unless_finite(sums), 0.0))
     _write(call, region, rows, output, partials, state, sums, False, spec)
     # A weight of 0 does not hide NaN or infinity. If either is about, mend what it has spoiled.
-    if has_nan(tl.where(rows.valid, nan_unless_finite(sums), 0.0)):
+    if is_spoiled:
         one_walk: tl.constexpr = all_edge or partials is None
         state, sums = _all_keys(
             call, region, area, rows, query, partials is not None, one_walk, True, again
@@ -197,11 +198,10 @@ def _add_keys(
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
             value = load_tile(call.value, stored, edge)
-            sums = scaled(sums, rescale[:, None])
             if careful:
-                sums = add_seen_product(sums, weights, scores, value, spec)
-            else:
-                sums = add_product(sums, weights, value, spec)
+                weights += nan_unless_finite(value)[None, :]
+                weights, value = only_seen(weights, scores, value)
+            sums = add_product(scaled(sums, rescale[:, None]), weights, value, spec)
     return state, sums
 
 

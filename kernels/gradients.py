@@ -17,7 +17,7 @@ from fasterattn.kernels.dropout import survives
 from fasterattn.kernels.memory import line_pointers, load_tile
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, add_product, add_seen_product, per_row
+from fasterattn.kernels.scores import Tile, per_row
 from fasterattn.kernels.softmax import Normaliser
 
 # A kernel's loops. The third runs only if the first two leave sums that are not finite, as a hidden
@@ -100,21 +100,6 @@ def weights_in(
         return softmax.shifted_weights(call, scores, normaliser, spec)
     else:
         return softmax.weights_of(call, scores, normaliser, spec)
-
-
-@triton.jit
-def product_in(
-    loop: tl.constexpr,
-    total: tl.tuple,
-    tile: tl.tensor,
-    scores: tl.tensor,
-    operand: tl.tuple,
-    spec: Spec,
-) -> tl.tuple:
-    if loop == AGAIN:
-        return add_seen_product(total, tile, scores, operand, spec)
-    else:
-        return add_product(total, tile, operand, spec)
 
 
 @triton.jit

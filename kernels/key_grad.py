@@ -27,7 +27,6 @@ from fasterattn.kernels.gradients import (
     INTERIOR,
     Upstream,
     load_terms,
-    product_in,
     scores_grad,
     weights_in,
 )
@@ -41,7 +40,15 @@ from fasterattn.kernels.memory import (
 )
 from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
-from fasterattn.kernels.scores import Tile, has_nan, nan_unless_finite, pair_products, score
+from fasterattn.kernels.scores import (
+    Tile,
+    add_product,
+    has_nan,
+    nan_unless_finite,
+    only_seen,
+    pair_products,
+    score,
+)
 from fasterattn.kernels.walk import Walk, row_walks, step_at
 
 
@@ -184,8 +191,14 @@ def _add_rows(
             grad = scores_grad(call, tile, weights, used_grad, delta, spec)
             if call.dropout is not None:
                 weights = tl.where(survives(call, tile, spec), weights, 0.0)
-            key_total = product_in(loop, key_total, grad * softcap_derivative, scores, query, spec)
-            value_total = product_in(loop, value_total, weights, scores, output_grad, spec)
+            grad *= softcap_derivative
+            if loop == AGAIN:
+                grad, query = only_seen(grad, scores, query)
+                # NaN where `output_grad` is not finite. Reducing that here would serialise wgmma.
+                weights += used_grad * 0.0
+                weights, output_grad = only_seen(weights, scores, output_grad)
+            key_total = add_product(key_total, grad, query, spec)
+            value_total = add_product(value_total, weights, output_grad, spec)
             step += 1
             if not spec.has_tiles:
                 head += tl.where(step == walk.stop, 1, 0)

@@ -20,8 +20,9 @@ from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.query_grad import find_delta
 from fasterattn.kernels.scores import (
     HIDDEN,
-    add_seen_product,
+    add_product,
     is_listed,
+    only_seen,
     pair_products,
     score,
     score_pointers,
@@ -77,15 +78,17 @@ def listed_grad(
             tl.atomic_add(pointers, grad, is_listed(tile, spec) & (scores != HIDDEN), sem="relaxed")
         grad *= softcap_derivative
         # Atomic sums cannot be started again, so each product is the careful one.
-        total = add_seen_product(total, grad, scores, key, spec)
+        grad_by_key, query_seen = only_seen(tl.trans(grad), tl.trans(scores), query)
+        grad, key = only_seen(grad, scores, key)
+        total = add_product(total, grad, key, spec)
 
-        scores, zeros = tl.trans(scores), zero_tile(call.key, spec.keys)
-        key_sums = add_seen_product(zeros, tl.trans(grad), scores, query, spec)
+        key_sums = add_product(zero_tile(call.key, spec.keys), grad_by_key, query_seen, spec)
         add_atomically(results.key, tile.keys, scaled(key_sums, call.scale))
         if call.dropout is not None:
             weights = tl.where(survives(call, tile, spec), weights, 0.0)
-        value_sums = zero_tile(call.value, spec.keys)
-        value_sums = add_seen_product(value_sums, tl.trans(weights), scores, output_grad, spec)
+        weights += used_grad * 0.0  # NaN where `output_grad` is not finite
+        by_key, grad_seen = only_seen(tl.trans(weights), tl.trans(scores), output_grad)
+        value_sums = add_product(zero_tile(call.value, spec.keys), by_key, grad_seen, spec)
         if call.dropout is not None:
             value_sums = scaled(value_sums, call.dropout.keep_scale)
         add_atomically(results.value, tile.keys, value_sums)

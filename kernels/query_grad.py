@@ -15,7 +15,6 @@ from fasterattn.kernels.gradients import (
     INTERIOR,
     Delta,
     Upstream,
-    product_in,
     scores_grad,
     store_terms,
     weights_in,
@@ -25,9 +24,11 @@ from fasterattn.kernels.plan import Plan
 from fasterattn.kernels.program import Buffer
 from fasterattn.kernels.scores import (
     Tile,
+    add_product,
     dot_products,
     has_nan,
     nan_unless_finite,
+    only_seen,
     pair_products,
     score,
 )
@@ -98,7 +99,10 @@ def _add_keys(
             weights = weights_in(loop, call, scores, own.normaliser, spec)
             used_grad = pair_products(own.output_grad, value, spec)
             grad = scores_grad(call, tile, weights, used_grad, own.delta, spec)
-            total = product_in(loop, total, grad * softcap_derivative, scores, key, spec)
+            grad *= softcap_derivative
+            if loop == AGAIN:
+                grad, key = only_seen(grad, scores, key)
+            total = add_product(total, grad, key, spec)
     return total
 
 

@@ -81,14 +81,11 @@ def add_product(total: tl.tuple, tile: tl.tensor, operand: tl.tuple, spec: Spec)
 
 
 @triton.jit
-def add_seen_product(
-    total: tl.tuple, tile: tl.tensor, scores: tl.tensor, operand: tl.tuple, spec: Spec
-) -> tl.tuple:
-    """The same without the pairs that `scores` hide, which a 0 in `tile` cannot do for NaN or
-    infinity. A line of `operand` that holds either makes NaN of each sum that sees it."""
+def only_seen(tile: tl.tensor, scores: tl.tensor, operand: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
+    """Factors whose product lacks the pairs that `scores` hide, which a 0 in `tile` cannot do for
+    NaN or infinity. Those are lost from `operand`, so `tile` must show the ones that are seen."""
     finite = [tl.where(tl.abs(part) < INFINITY, part, tl.zeros_like(part)) for part in operand]
-    tile = tl.where(scores == HIDDEN, 0.0, tile + nan_unless_finite(operand)[None, :])
-    return add_product(total, tile, finite, spec)
+    return tl.where(scores == HIDDEN, 0.0, tile), finite
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from transformers import (
 
 from fasterattn._core.settings import EXACT, Settings
 from fasterattn.huggingface import _architectures, _entry, _finding, _ownership, _stored
+from fasterattn.huggingface._architectures import FUSED_MASKS, TWO_RESULTS, has
 from fasterattn.huggingface._calls import NAME
 from fasterattn.huggingface._forward import attention_forward
 from fasterattn.huggingface._masks import make_mask
@@ -118,7 +119,7 @@ def _record(root: PreTrainedModel) -> None:
 def _follows_flags(model: PreTrainedModel, earlier: str | None) -> bool:
     """As the implementation whose masks it gets, or else as the one that it would run on."""
     _architectures.heed(model)
-    if _architectures.has(type(model.config), _architectures.FUSED_MASKS):
+    if has(type(model.config), FUSED_MASKS) and not has(type(model.config), TWO_RESULTS):
         return True
     return model._supports_sdpa if earlier in (NAME, None) else earlier != "eager"
 

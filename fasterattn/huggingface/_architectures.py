@@ -13,6 +13,8 @@ import torch
 from transformers import PreTrainedModel
 
 FUSED_MASKS = "fused masks"  # bool, or left out where the layer's `is_causal` says it all
+# Its SDPA and its eager attention give other results, so fused masks serve only in place of SDPA.
+TWO_RESULTS = "two results"
 PACKING = "packing"  # each sequence of a packed batch gets what it would get alone
 POSITIONS_AFTER_PADDING = "positions after padding"  # they start at `pad_token_id + 1`
 WEIGHTS_BEFORE_SINKS = "weights before sinks"  # it reports them before the sinks take a share

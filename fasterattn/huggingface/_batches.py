@@ -11,7 +11,12 @@ from fasterattn._adapters.common import require
 from fasterattn._core import checks
 from fasterattn._core.eager import is_plain
 from fasterattn.huggingface import _packed
-from fasterattn.huggingface._architectures import PACKING, POSITIONS_AFTER_PADDING, has
+from fasterattn.huggingface._architectures import (
+    PACKING,
+    POSITIONS_AFTER_PADDING,
+    has,
+    is_transformers,
+)
 from fasterattn.huggingface._calls import Call, Offsets
 
 _OF_PACKING = (
@@ -55,6 +60,10 @@ def prepare(
     changes: Given = {"return_dict": True} if _wants_tuple(model, given) else {}
     if "position_ids" in parameters or given.get("position_ids") is not None:
         changes["position_ids"] = _positions(model, given, offsets, text)
+    if offsets.are_several is True and not (is_told or inherited) and is_transformers(type(model)):
+        # As the collator would give them. Some layers choose their keys by these.
+        starts, longest = offsets.query_starts.int(), int(offsets.query_starts.diff().max())
+        changes |= dict(zip(_OF_PACKING, (starts, starts, longest, longest), strict=False))
     return offsets, changes
 
 
@@ -195,7 +204,8 @@ def _positions(model: PreTrainedModel, given: Given, offsets: Offsets, text: Ten
         tokens, sequence = _packed.locate(offsets.query_starts, *text.shape[:2])
         positions = tokens - offsets.query_starts[sequence]
     if has(type(model.config), POSITIONS_AFTER_PADDING):  # for which no real token is at 0
-        positions = positions + (positions[:, :1] == 0) * (model.config.pad_token_id + 1)
+        first = model.config.get_text_config().pad_token_id + 1
+        positions = positions + (positions[:, :1] == 0) * first
     return positions
 
 

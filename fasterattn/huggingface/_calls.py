@@ -23,6 +23,7 @@ class Call(NamedTuple):
     """Of the innermost model that is running."""
 
     settings: Settings  # for a layer that was added after `convert`
+    follows_flags: bool  # see `Place`
     wants_weights: bool
     keywords: tuple[str, ...]  # the names that came with the batch
     offsets: Offsets | None  # for the model's own layers

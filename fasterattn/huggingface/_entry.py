@@ -122,10 +122,12 @@ def _forward(entry: Entry, model: Any, arguments: _Arguments, keywords: _Keyword
         keywords = keywords | {name: x for name, x in changes.items() if name not in names}
     # A model made of towers has layers of its own only for what is not text.
     is_text = offsets is not None and getattr(model.config, "text_config", None) is None
+    place = _places.place_of(model)
     running.call = Call(
         _places.settings_of(model),
+        place is None or place.follows_flags,
         bool(wants_weights),
-        (*(outer.keywords if outer else ()), *given),
+        (*(outer.keywords if outer else ()), *given, *changes),
         offsets if is_text else None,
         offsets,
         entry.is_transformers,

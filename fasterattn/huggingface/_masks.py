@@ -25,7 +25,8 @@ def make_mask(*arguments: Any, config: Any = None, **options: Any) -> Tensor | N
 
     # A composite model may make the mask for its text.
     text_config = getattr(config, "text_config", None) or config
-    if not (has(type(config), FUSED_MASKS) and has(type(text_config), FUSED_MASKS)):
+    is_fused = has(type(config), FUSED_MASKS) and has(type(text_config), FUSED_MASKS)
+    if not is_fused or (running.call and not running.call.follows_flags):
         return eager_mask(*arguments, config=config, **options)
     if options.get("mask_function") is bidirectional_mask_function and "q_length" in options:
         queries, options["q_length"] = options["q_length"], 1

@@ -30,7 +30,8 @@ OUTCOMES = {
     ),
     sweep.MATCHES_SDPA: (
         "Matches SDPA",
-        "runs on fasterattn; transformers' SDPA and eager results differ, and ours are SDPA's",
+        "transformers' SDPA and eager results differ. Ours are SDPA's, or eager attention's for a "
+        "model that was converted from that",
     ),
     sweep.OWN_ATTENTION: (
         "Own attention, warns",

@@ -45,7 +45,9 @@ def check(model_type, learn=False):
     outcome, detail, dropped, learned = _check_against("eager", model_type, learn)
     # For a few, transformers' own two implementations disagree. SDPA is the one that users get,
     # but it has no weights to judge ours by.
-    if outcome == WRONG and not _failed_case(outcome, detail).startswith("weights"):
+    needs_eager_masks = learned and learned["gave up"]
+    is_wrong = outcome == WRONG and not _failed_case(outcome, detail).startswith("weights")
+    if is_wrong or needs_eager_masks:
         second, second_detail, also_dropped, relearned = _check_against("sdpa", model_type, learn)
         if second in (MATCHES, MATCHES_UNPACKED):
             return MATCHES_SDPA, detail, dropped | also_dropped, relearned
@@ -64,7 +66,9 @@ def _check_against(attention, model_type, learn):
         has_packed = f", {PACKED}" in detail.partition(_REFUSES)[0]
         return (outcome, detail), _failed_case(outcome, detail), has_packed
 
-    verdict, learned = sweep_traits.learn(own, judge) if learn else (judge()[0], None)
+    verdict, learned = (
+        sweep_traits.learn(own, judge, attention == "sdpa") if learn else (judge()[0], None)
+    )
     return *verdict, dropped, learned
 
 
@@ -162,7 +166,8 @@ def _judge(make_model, expected):
                 return REFUSED if _is_refusal(error) else CRASHED, f"{name}: {_brief(error)}"
             if result.shape != plain.shape:
                 return WRONG, f"{name}: shape {list(result.shape)}, not {list(plain.shape)}"
-            if not (found := deviation(name, result, plain, exact, _FACTOR)).passes:
+            found = deviation(name, result, plain, exact, _FACTOR)
+            if not (found.passes or ("gradients" in name and _is_exact(case, model, exact))):
                 return WRONG, f"{name}: {found}"
             matched.append(name)
     if refusals:
@@ -171,6 +176,12 @@ def _judge(make_model, expected):
         return MATCHES, ", ".join(matched)
     warned = any("fasterattn" in str(warning.message) for warning in caught)
     return OWN_ATTENTION if warned else NO_ATTENTION, ", ".join(matched)
+
+
+def _is_exact(case, model, exact):
+    """A near tie in a max pool sends a gradient another way, so float32 may settle nothing."""
+    wide = _run(case, copy.deepcopy(model).double())
+    return (wide - exact).abs().max() <= 1e-10 * exact.abs().max()
 
 
 def _run_unless_refused(case, model):

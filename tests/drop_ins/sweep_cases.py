@@ -66,6 +66,7 @@ def _gradients(run):
     """Those of all the parameters, as one tensor."""
 
     def gradients(model):
+        model = copy.deepcopy(model)  # some keep a state, which would now have a graph
         with torch.enable_grad():
             output, learned = run(model), [x for x in model.parameters() if x.requires_grad]
             seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))

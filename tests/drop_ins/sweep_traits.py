@@ -14,6 +14,7 @@ from fasterattn.huggingface._architectures import (
     PACKING,
     POSITIONS_AFTER_PADDING,
     TABLE,
+    TWO_RESULTS,
     WEIGHTS_BEFORE_SINKS,
 )
 
@@ -22,7 +23,7 @@ from fasterattn.huggingface._architectures import (
 _ASKS_FOR_SDPA = re.compile(r"_attn_implementation\b[^\n]*\"sdpa\"")
 
 
-def learn(model, judge):
+def learn(model, judge, has_two_results):
     """Tries the most that `model` might take, then less, until `judge()` names no failed case.
 
     `judge()` gives its verdict, that case, and whether any packed case matched. Returns the last
@@ -30,6 +31,8 @@ def learn(model, judge):
     """
     configs = {type(x).__name__ for x in _configs(model)}
     traits = {name: set() for name in TABLE} | {FUSED_MASKS: _may_fuse(model), PACKING: configs}
+    traits[TWO_RESULTS] = configs if has_two_results else set()
+    gave_up = False
     untried = [POSITIONS_AFTER_PADDING, WEIGHTS_BEFORE_SINKS]
     while True:
         with mock.patch.dict(TABLE, traits), _watching() as (attended, packed):
@@ -44,11 +47,17 @@ def learn(model, judge):
                 break
         elif failed and traits[FUSED_MASKS]:
             traits |= {FUSED_MASKS: set(), WEIGHTS_BEFORE_SINKS: set()}
+            gave_up = True
         else:
             break
     seen = dict.fromkeys(TABLE, attended) | {PACKING: packed, POSITIONS_AFTER_PADDING: packed}
     granted = {name: sorted(traits[name] & seen[name]) for name in TABLE}
-    return verdict, {"own": type(model.config).__name__, "seen": sorted(attended), **granted}
+    return verdict, {
+        "own": type(model.config).__name__,
+        "seen": sorted(attended),
+        "gave up": gave_up,
+        **granted,
+    }
 
 
 def table_of(findings):

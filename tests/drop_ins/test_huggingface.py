@@ -205,6 +205,20 @@ def test_a_tower_with_no_mask_and_no_flag_stays_bidirectional(before, kernel_cal
     assert kernel_calls
 
 
+@pytest.mark.parametrize("before", ["eager", "sdpa"])
+@torch.no_grad()
+def test_a_model_with_two_results_keeps_the_one_that_it_had(before, kernel_calls):
+    own, other = (
+        tiny_models.build("paligemma", x)
+        for x in (before, {"eager": "sdpa", "sdpa": "eager"}[before])
+    )
+    inputs = tiny_models.text_inputs(own)
+    expected = own(**inputs)[0]
+    assert not torch.allclose(other(**inputs)[0], expected, atol=1e-3)
+    torch.testing.assert_close(fasterattn.convert(own)(**inputs)[0], expected)
+    assert kernel_calls
+
+
 def test_the_sweep_reports_the_cases_that_it_drops(monkeypatch, capsys):
     def cannot_generate(*_, **__):
         raise RuntimeError("no cache")

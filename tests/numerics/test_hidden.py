@@ -54,11 +54,12 @@ def clean_and_spoiled(poison, dtype=torch.float32, rows=ROWS, keys=KEYS):
 
 
 def assert_same(found, expected):
+    """But for the rounding of sums that a second pass takes in another order."""
+    dtype = expected[0].dtype
+    share = (2 if dtype is torch.bfloat16 else 16) * torch.finfo(dtype).eps
     for ours, clean in zip(found, expected, strict=True):
-        allowed = 16 * torch.finfo(clean.dtype).eps * float(clean.detach().abs().max())
-        torch.testing.assert_close(
-            ours, clean, rtol=0, atol=allowed / (8 if clean.itemsize == 2 else 1)
-        )
+        allowed = share * float(clean.detach().abs().max())
+        torch.testing.assert_close(ours, clean, rtol=0, atol=allowed)
 
 
 def of_first_rows(attend, inputs, options):
