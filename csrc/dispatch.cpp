@@ -115,9 +115,9 @@ void run_until_sound(const Problem& problem, const Pass& pass) {
   for (const bool is_careful : {false, true}) {
     Problem copy = problem;
     copy.is_careful = is_careful;
-    copy.has_spoiled_sums = &is_spoiled;
+    copy.has_spoiled_sums = hides_keys ? &is_spoiled : nullptr;
     pass(copy);
-    if (!is_spoiled || !hides_keys) return;
+    if (!is_spoiled) return;
   }
 }
 

@@ -82,7 +82,7 @@ struct Problem {
   float screen_margin = 1;  // for tests: the share of its proven margin that the screen allows
   // See kernel/careful_sums.h.
   bool is_careful = false;
-  std::atomic<bool>* has_spoiled_sums = nullptr;
+  std::atomic<bool>* has_spoiled_sums = nullptr;  // null if no key is hidden
 
   Index heads() const { return query.size[1]; }
   Index key_heads() const { return key.size[1]; }

@@ -128,12 +128,18 @@ def kernel_calls(monkeypatch):
     for name in ("forward", "backward", "weights", "top_k_indices"):
         spy_on(name)
 
-    def spy_on_short_cut(*given, function=cpu.forward_if_simple):
-        if (output := function(*given)) is not None:
-            names = "mask", "bias", "causal", "query_offset", "scale"
-            options = dict(zip(names, given[3:], strict=True))
-            calls.append(("forward", describe(*given[:3], **options)))
-        return output
+    def spy_on_short_cut(name):
+        function = getattr(cpu, f"{name}_if_simple")
 
-    monkeypatch.setattr(cpu, "forward_if_simple", spy_on_short_cut)
+        def spy(*given):
+            if (result := function(*given)) is not None:
+                names = "mask", "bias", "causal", "query_offset", "scale"
+                options = dict(zip(names, given[3:], strict=False))
+                calls.append((name, describe(*given[:3], **options)))
+            return result
+
+        monkeypatch.setattr(cpu, f"{name}_if_simple", spy)
+
+    spy_on_short_cut("forward")
+    spy_on_short_cut("backward")
     return calls

@@ -93,8 +93,10 @@ class BackwardWorker {
 
   void leave(const Strip& strip, Index column) {
     const Sequence& sequence = strip.sequence;
-    report_unless_finite(problem_, key_grads_, sequence.keys_in(column), features_);
-    report_unless_finite(problem_, value_grads_, sequence.keys_in(column), value_features_);
+    if (std::exchange(column_hides_, false)) {
+      report_unless_finite(problem_, key_grads_, sequence.keys_in(column), features_);
+      report_unless_finite(problem_, value_grads_, sequence.keys_in(column), value_features_);
+    }
     for (int j = 0; j < sequence.keys_in(column); ++j) {
       const Index key = sequence.key_start + column * kTile + j;
       add_row(key_grads_[j], scale_, features_,
@@ -111,6 +113,7 @@ class BackwardWorker {
     if (gradients_.bias) prefetcher_.request_scores(gradients_.bias, strip, tile.column);
     const bool sparse =
         !kPaired && !bits.full && bits.population() * kSparseRatio < bits.count * kTile;
+    column_hides_ |= tile.biased || !(bits.full || sparse);
     if (problem_.is_careful) clear_hidden_bits(weights_, bits);
 
     if (sparse) {
@@ -148,7 +151,8 @@ class BackwardWorker {
   // False if the tile has no key left.
   bool keep_top_k(const StripGradient& held, TileBits& bits) const {
     for (int r = 0; r < bits.count; ++r) {
-      bits.rows[r] &= held.unsaved >> r & 1 ? keys_that_reach(weights_[r], held.threshold[r]) : 0;
+      const std::uint64_t kept = keys_that_reach(weights_[r], held.threshold[r]);
+      bits.rows[r] &= held.unsaved >> r & 1 ? kept : 0;
     }
     bits.full = false;
     Scorer::hide(bits, weights_);
@@ -235,6 +239,7 @@ class BackwardWorker {
   const Matrix value_grads_ = take_matrix(scratch_, kTile, value_features_);
   const Pairs pairs_{scratch_, kTile};
   StripGradient strips_[kMostStrips];
+  bool column_hides_ = false;  // whether a product for its keys has had hidden pairs
 };
 
 inline void tiled_backward(const Problem& problem, const Results& results,

@@ -10,6 +10,7 @@ namespace {
 
 FASTERATTN_INLINE void report_unless_finite(const Problem& problem, Matrix sums, int rows,
                                             Index width) {
+  if (!problem.has_spoiled_sums) return;
   Integers is_nan{};
   for (int r = 0; r < rows; ++r) {
     for (Index at = 0; at < width; at += kLanes) is_nan |= load(sums[r] + at) * 0 != 0;
@@ -28,7 +29,7 @@ FASTERATTN_INLINE std::uint64_t keys_that_reach(const Real* scores, Real thresho
 }
 
 // Leaves the bits of the scores above -inf: a bias hides keys without clearing theirs.
-inline void clear_hidden_bits(Matrix scores, TileBits& bits) {
+[[gnu::noinline]] inline void clear_hidden_bits(Matrix scores, TileBits& bits) {
   for (int r = 0; r < bits.count; ++r) bits.rows[r] = keys_that_reach(scores[r], kLowest);
   bits.full = false;
 }
@@ -42,9 +43,16 @@ class CarefulSums {
   template <Update kUpdate>
   void add(Scalars weights, Matrix rows, Index width, const TileBits& bits, Matrix result,
            Prefetcher& prefetcher, const Real* factors = nullptr) const {
-    if (!finite_.data) {
-      return weighted_sums<kUpdate>(weights, rows, width, bits, result, prefetcher, factors);
-    }
+    if (finite_.data)
+      return add_seen<kUpdate>(weights, rows, width, bits, result, prefetcher, factors);
+    weighted_sums<kUpdate>(weights, rows, width, bits, result, prefetcher, factors);
+  }
+
+ private:
+  template <Update kUpdate>
+  [[gnu::noinline]] void add_seen(Scalars weights, Matrix rows, Index width, const TileBits& bits,
+                                  Matrix result, Prefetcher& prefetcher,
+                                  const Real* factors) const {
     const std::uint64_t spoiled = copy_finite(rows, bits.any_of(0, bits.count), width);
     weighted_sums<kUpdate>(weights, finite_, width, bits, result, prefetcher, factors);
     for (int r = 0; r < bits.count; ++r) {
@@ -59,7 +67,6 @@ class CarefulSums {
     }
   }
 
- private:
   // Copies the rows up to the last that is `used`, with zeros for what is not finite. Returns those
   // that held any such number.
   std::uint64_t copy_finite(Matrix rows, std::uint64_t used, Index width) const {

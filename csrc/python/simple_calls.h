@@ -1,4 +1,4 @@
-// The short cut: a whole forward pass on unchecked arguments. It takes CPU operands of rank 4 that
+// The short cut: a whole pass on unchecked arguments. It takes CPU operands of rank 4 that
 // need no broadcasting, with at most a mask, a bias, causality and a scale. Anything else gives
 // None, and Python then checks the arguments and words the errors. For binding.cpp alone.
 #pragma once
@@ -38,7 +38,9 @@ bool read_per_score(py::handle tensor, const Problem& problem, View& view) {
          (read_plain(tensor, 0, view) && std::equal(scores, scores + 4, view.size, fits));
 }
 
-enum Argument { kQuery, kKey, kValue, kMask, kBias, kCausal, kQueryOffset, kScale, kArguments };
+// Of the forward pass, and then those that the backward pass adds.
+enum Argument { kQuery, kKey, kValue, kMask, kBias, kCausal, kQueryOffset, kScale };
+enum BackwardArgument { kOutput = kScale + 1, kSavedStatistics, kOutputGrad };
 
 std::optional<Problem> simple_problem(PyObject* const* given) {
   Problem problem;
@@ -69,6 +71,13 @@ std::optional<Problem> simple_problem(PyObject* const* given) {
   return std::isfinite(problem.scale) ? std::optional(problem) : std::nullopt;
 }
 
+// None unless its features are adjacent.
+py::object empty_operand_like(PyObject* operand, View& view) {
+  const py::object result = owned(PyObject_CallOneArg(empty_like, operand));
+  view = view_of(result);
+  return view.stride[3] == bytes_of(view.dtype) ? result : py::none();
+}
+
 // The output; or, if an operand needs a gradient, the output and the statistics.
 py::object forward_if_simple(PyObject* const* given) {
   const std::optional<Problem> problem = simple_problem(given);
@@ -81,9 +90,9 @@ py::object forward_if_simple(PyObject* const* given) {
   // Gradients need a 16-bit output unrounded too.
   if (is_learned(kBias) || (for_backward && bytes_of(problem->query.dtype) == 2)) return py::none();
 
-  const py::object output = owned(PyObject_CallOneArg(empty_like, given[kQuery]));
-  Results results{view_of(output), {}};
-  if (results.output.stride[3] != bytes_of(results.output.dtype)) return py::none();
+  Results results;
+  const py::object output = empty_operand_like(given[kQuery], results.output);
+  if (output.is_none()) return output;
   py::object statistics;
   if (for_backward) {
     const py::tuple shape = py::make_tuple(problem->query.size[0], problem->heads(),
@@ -98,11 +107,38 @@ py::object forward_if_simple(PyObject* const* given) {
   return for_backward ? py::make_tuple(output, statistics) : output;
 }
 
-// In CPython's own calling convention: pybind11's would be a tenth of the smallest call.
-PyObject* call_forward_if_simple(PyObject*, PyObject* const* given, Py_ssize_t count) {
+// The operands' gradients. Hooks may have replaced any tensor since the forward pass.
+py::object backward_if_simple(PyObject* const* given) {
+  const std::optional<Problem> problem = simple_problem(given);
+  Results results;
+  Gradients gradients;
+  const auto read_like_query = [&](BackwardArgument n, View& view) {
+    return read_plain(given[n], 4, view) && view.dtype == problem->query.dtype &&
+           std::equal(view.size, view.size + 2, problem->query.size);
+  };
+  if (!problem || bytes_of(problem->query.dtype) == 2 ||
+      !read_like_query(kOutput, results.output) ||
+      !read_like_query(kSavedStatistics, results.statistics) ||
+      !read_like_query(kOutputGrad, gradients.output)) {
+    return py::none();
+  }
+  const py::object query = empty_operand_like(given[kQuery], gradients.query);
+  const py::object key = empty_operand_like(given[kKey], gradients.key);
+  const py::object value = empty_operand_like(given[kValue], gradients.value);
+  if (query.is_none() || key.is_none() || value.is_none()) return py::none();
+  {
+    py::gil_scoped_release unlocked;
+    backward(*problem, results, gradients);
+  }
+  return py::make_tuple(query, key, value);
+}
+
+// In CPython's own calling convention, which costs less than pybind11's.
+template <py::object (*kPass)(PyObject* const*), Py_ssize_t kLast>
+PyObject* call(PyObject*, PyObject* const* given, Py_ssize_t count) {
   try {
-    if (count == kArguments) return forward_if_simple(given).release().ptr();
-    PyErr_SetString(PyExc_TypeError, "forward_if_simple takes 8 arguments");
+    if (count == kLast + 1) return kPass(given).release().ptr();
+    PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", kLast + 1, count);
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const std::bad_alloc&) {
@@ -113,11 +149,15 @@ PyObject* call_forward_if_simple(PyObject*, PyObject* const* given, Py_ssize_t c
   return nullptr;
 }
 
-PyMethodDef short_cuts[] = {
-    {"forward_if_simple",
-     reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_forward_if_simple)),
-     METH_FASTCALL, nullptr},
-    {}};
+template <class Function>
+PyMethodDef method(const char* name, Function function) {
+  const auto untyped = reinterpret_cast<void (*)()>(function);
+  return {name, reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef short_cuts[] = {method("forward_if_simple", &call<forward_if_simple, kScale>),
+                            method("backward_if_simple", &call<backward_if_simple, kOutputGrad>),
+                            {}};
 
 }  // namespace
 }  // namespace fasterattn

@@ -14,9 +14,9 @@ from fasterattn._core.fx import REFUSALS, recorded
 from fasterattn._core.settings import EXACT, Settings
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
-from fasterattn._functional import routes
 from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import autocast
+from fasterattn._operators import short_cut
 
 # What torch calls these arguments of `attention`.
 _TORCH_NAMES = {"mask": "attn_mask", "bias": "attn_mask", "causal": "is_causal"}
@@ -76,7 +76,7 @@ def run(
     if _have_equal_heads(query, key, value):
         is_simple = attn_mask is backend is None and settings is EXACT and type(dropout_p) is float
         if is_simple and not dropout_p:
-            output = routes.short_cut(query, key, value, None, None, is_causal, 0, scale)
+            output = short_cut.attention(query, key, value, None, None, is_causal, 0, scale)
             if output is not None:
                 return output
     else:

@@ -10,6 +10,7 @@ from fasterattn._core.fx import REFUSALS, leaf, recorded
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional import routes
 from fasterattn._functional.normalise import Packing
+from fasterattn._operators import short_cut
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -116,13 +117,13 @@ def attention(
         The output `[..., H, L, Ev]`, zero for a query that sees no key; or `(output, lse)`.
     """
     if (
-        window is top_k is indices is softcap is alibi_slopes is sinks is None
+        (backend is None or backend == "cpu")
+        and window is top_k is indices is softcap is alibi_slopes is sinks is None
         and return_lse is False
-        and type(dropout_p) is float
-        and type(index_block_size) is int
-        and (dropout_p, index_block_size, backend) in ((0, 1, None), (0, 1, "cpu"))
+        and (type(dropout_p) is float and dropout_p == 0)
+        and (type(index_block_size) is int and index_block_size == 1)
     ):
-        output = routes.short_cut(query, key, value, mask, bias, causal, query_offset, scale)
+        output = short_cut.attention(query, key, value, mask, bias, causal, query_offset, scale)
         if output is not None:
             return output
     options = {

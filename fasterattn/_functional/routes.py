@@ -1,6 +1,6 @@
 """A call's route: to the kernels for inference, or through one autograd function for training.
 
-Plain tensors skip the dispatcher on either route, and the simplest calls skip Python's checks too.
+Plain tensors skip the dispatcher on either route.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from fasterattn import backends
-from fasterattn._core.eager import is_plain
+from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem
 from fasterattn._core.torch_internals import (
     is_exporting_to_onnx,
     is_profiling,
     is_unobserved,
-    may_autocast,
     run_while_tracing,
 )
 from fasterattn._functional import sharding
@@ -38,7 +37,8 @@ class Wanted(NamedTuple):
     reference: Route
     onnx: Route
     inference: Callable[[str, Problem], Sequence[Any]]  # on a backend, for plain tensors
-    training: Differentiable
+    operator: Callable[..., Sequence[Tensor]]
+    training: Differentiable | None  # None if it has no gradient
 
 
 OUTPUT = Wanted(
@@ -47,6 +47,7 @@ OUTPUT = Wanted(
     reference.attention,
     onnx.attention,
     lambda backend, problem: backends.kernels(backend).forward(problem, False),
+    library.attention,
     autograd.attention._replace(kernel=library.run_without_lse),
 )
 OUTPUT_AND_LSE = OUTPUT._replace(
@@ -61,6 +62,7 @@ WEIGHTS = Wanted(
     lambda problem: [reference.weights(problem)],
     lambda problem: [onnx.weights(problem)],
     lambda backend, problem: backends.kernels(backend).weights(problem),
+    library.weights,
     weights_autograd.weights,
 )
 TOP_K_INDICES = Wanted(
@@ -69,29 +71,9 @@ TOP_K_INDICES = Wanted(
     lambda problem: [reference.top_k_indices(problem)],
     lambda problem: [onnx.top_k_indices(problem)],
     lambda backend, problem: [backends.kernels(backend).top_k_indices(problem)],
-    Differentiable(  # the selection has no gradient
-        operator=lambda *inputs: [library.top_k_indices(*inputs)],
-        record=lambda inputs, kernel: [kernel(*inputs)],
-        kernel=library.run_top_k_indices,
-    ),
+    lambda *inputs: [library.top_k_indices(*inputs)],
+    None,
 )
-
-
-def short_cut(
-    query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, offset: Any, scale: Any
-) -> Tensor | None:
-    """The output of a call with no other option; None if its arguments need a closer look."""
-    if not is_unobserved() or may_autocast() or is_profiling():
-        return None
-    result = cpu.forward_if_simple(query, key, value, mask, bias, causal, offset, scale)
-    if not isinstance(result, tuple):
-        return result
-    output, statistics = result
-    mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
-    bias = None if bias is None else bias[(None,) * (4 - bias.dim())]
-    right, offset = 0 if causal else None, offset or 0
-    problem = Problem(query, key, value, mask, bias, right=right, query_offset=offset, scale=scale)
-    return OUTPUT.training.record(("cpu", *problem), lambda *_: (output, None, None, statistics))[0]
 
 
 def run(
@@ -113,7 +95,8 @@ def run(
 
 def follow(wanted: Wanted, backend: str, problem: Problem) -> Sequence[Tensor]:
     """What is `wanted` of a problem that `describe` gave, from the backend of that name."""
-    is_direct = is_plain(problem) and not is_profiling()  # a profile lists operators
+    # A profile lists operators.
+    is_direct = is_unobserved() and extension.are_plain(problem) and not is_profiling()
     if is_direct and problem.query.dim() == 4:
         return _at_rank_4(wanted, backend, True, problem)
     route = partial(over_batch_axes, partial(_at_rank_4, wanted, backend, is_direct))
@@ -132,19 +115,19 @@ def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) 
     if backend == "sdpa":
         return [sdpa.attention(problem)]
 
-    is_learned, training = autograd.is_learned(problem), wanted.training
-    if is_direct and not is_learned:
-        return wanted.inference(backend, problem)[: wanted.results]
+    is_learned = autograd.is_learned(problem)
     # `torch.jit.trace` demands the same graph when it traces again without gradients.
-    is_top_k = problem.top_k is not None and training.operator is library.attention
-    if is_learned and is_top_k and backend == "cpu" and not torch.jit.is_tracing():
+    is_top_k = problem.top_k is not None and wanted.operator is library.attention
+    if is_top_k and is_learned and backend == "cpu" and not torch.jit.is_tracing():
         problem = cpu.with_room_for_kept_keys(problem)
+    if is_direct and is_learned and wanted.training is not None:
+        return wanted.training.directly((backend, *problem), wanted.results)
     if is_direct:
-        return training.record((backend, *problem), training.kernel)[: wanted.results]
+        return wanted.inference(backend, problem)[: wanted.results]
     flops.tell_counters()
     if wanted.beyond_output is None and not is_learned and _is_only_for_now():
         return [library.inference(backend, *problem)]
-    return training.operator(backend, *problem)[: wanted.results]
+    return wanted.operator(backend, *problem)[: wanted.results]
 
 
 @run_while_tracing  # traced, `is_exporting` would always be True in torch 2.11

@@ -41,7 +41,8 @@ def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
     # The argument checks miss learned slopes under vmap, whose tensors never say that they are.
     ctx.backend, ctx.learned = inputs[0], variables_in(ctx.needs_input_grad[1:], absent=False)
     kept, residual, statistics = library.saved_of(results)
-    kept = saving.watched_or_copied(ctx, kept) if kept is results[0] else kept
+    if kept is results[0]:  # only plain tensors come with no lse
+        kept = (saving.watched if results[1] is None else saving.watched_or_copied)(ctx, kept)
     problem = Problem(*inputs[1:])
     if problem.top_k is not None:
         # Hooks may save floats in 16 bits, which would change the kept keys and the thresholds.
@@ -51,27 +52,39 @@ def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, ...]) -> None:
 
 def _restore(ctx: Any) -> tuple[Problem, Saved]:
     problem, (kept, residual, statistics) = saving.restore(ctx)
-    if saving.was_changed(ctx):  # the output, in place
-        with torch.no_grad():
-            return problem, library.saved_of(attention(ctx.backend, *problem))
     if problem.top_k is not None:
         statistics = statistics.contiguous().view(ctx.dtype)
-    return problem, Saved(kept, residual, statistics)
+    return problem, unless_changed(ctx, ctx.backend, problem, Saved(kept, residual, statistics))
 
 
-def _grads(ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None, *_: Any) -> Tensors:
+def unless_changed(ctx: Any, backend: str, problem: Problem, saved: Saved) -> Saved:
+    """If the caller has changed the output in place, the forward pass runs again."""
+    if not saving.was_changed(ctx):
+        return saved
+    with torch.no_grad():
+        return library.saved_of(attention(backend, *problem))
+
+
+def kernel_grads(backend: str, problem: Problem, saved: Saved, *rest: Any) -> Tensors:
+    """The backend's `backward`, and so with its arguments."""
+    if torch.is_grad_enabled() or not is_plain(problem + saved + rest):
+        return _backward(backend, *library.backward_arguments(problem, saved, *rest))
+    return backends.kernels(backend).backward(problem, saved, *rest)
+
+
+def _grads(
+    ctx: Any, output_grad: Tensor | None, lse_grad: Tensor | None = None, *_: Any
+) -> Tensors:
     problem, saved = _restore(ctx)
-    statistics, (*_, learns_bias, learns_sinks) = saved.statistics, ctx.learned
+    statistics, (learns_bias, learns_sinks) = saved.statistics, ctx.learned[_OPERANDS:]
     if output_grad is None:
         output_grad = torch.zeros_like(saved.output, dtype=problem.query.dtype)
     bias = problem.bias if learns_bias else None
     shifts_rows = bias is not None and bias.shape[3] == 1
     from_kernel = bias is not None and not shifts_rows
-    given = problem, saved, output_grad, lse_grad, from_kernel
-    if torch.is_grad_enabled() or not is_plain((output_grad, lse_grad, *saved, *problem)):
-        *of_operands, bias_grad = _backward(ctx.backend, *library.backward_arguments(*given))
-    else:
-        *of_operands, bias_grad = backends.kernels(ctx.backend).backward(*given)
+    *of_operands, bias_grad = kernel_grads(
+        ctx.backend, problem, saved, output_grad, lse_grad, from_kernel
+    )
     bias_grad, sinks_grad = bias_grad if from_kernel else None, None
     if shifts_rows or learns_sinks:
         # The gradients of a row's logits add up to its lse's; the keys have what the sink leaves.
@@ -148,7 +161,7 @@ attention = differentiable(
         _save,
         _grads,
         _tangents,
-        constants=lambda _, results: results[3:] if results[2] is None else results[2:],
+        constants=lambda _, results: results[2:],
         for_onnx=library.attention_for_onnx,
     ),
 )

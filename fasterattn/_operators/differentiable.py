@@ -39,14 +39,19 @@ class Differentiable(NamedTuple):
     """One autograd function, and the two ways into it."""
 
     operator: Callable[..., Any]
-    # (inputs, kernel): past the dispatcher, and so only for what `is_plain`.
-    record: Callable[[Sequence[Any], Callable[..., Any]], Any]
+    apply: Callable[..., Any]
+    shown: int
     kernel: Callable[..., Any]
 
     def __call__(self, *inputs: Any) -> Any:
         if not is_plain(inputs):
             return self.operator(*inputs)
-        return self.record(inputs, self.kernel) if torch.is_grad_enabled() else self.kernel(*inputs)
+        return self.directly(inputs, None) if torch.is_grad_enabled() else self.kernel(*inputs)
+
+    def directly(self, inputs: Sequence[Any], count: int | None) -> Any:
+        """Past the dispatcher, for what `is_plain`: all results, or the first `count`, which must
+        have derivatives."""
+        return self.apply(*inputs[: self.shown], (inputs, self.kernel, count))
 
 
 def may_be_differentiated() -> bool:
@@ -59,13 +64,15 @@ def differentiable(name: str, op: Any, kernel: Callable[..., Any], rules: Rules)
     shown = rules.shown
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        inputs, run, may_have_tangents = arguments[-1]
+        inputs, run, count = arguments[-1]
         results = run(*inputs)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*rules.constants(inputs, results))
         if True in ctx.needs_input_grad:
             rules.save(ctx, inputs, results)
-        if may_have_tangents:
+        if count is not None:
+            return results[:count]
+        ctx.mark_non_differentiable(*rules.constants(inputs, results))
+        if run is not kernel:  # which is never given a tangent
             _save_call(ctx, inputs, results)
         return results
 
@@ -82,12 +89,10 @@ def differentiable(name: str, op: Any, kernel: Callable[..., Any], rules: Rules)
 
     def through_function(inputs: Sequence[Any], run: Callable[..., Any]) -> Any:
         with torch_internals.allow_single_level():
-            return function.apply(*inputs[:shown], (inputs, run, True))
+            return function.apply(*inputs[:shown], (inputs, run, None))
 
     _on_autograd(op, through_function, rules.for_onnx)
-    return Differentiable(
-        op, lambda inputs, run: function.apply(*inputs[:shown], (inputs, run, False)), kernel
-    )
+    return Differentiable(op, function.apply, shown, kernel)
 
 
 def without_derivative(op: Any, twin: Callable[..., Any]) -> None:

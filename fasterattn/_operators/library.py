@@ -146,7 +146,7 @@ def weights_for_onnx(backend: str, *fields: Any) -> tuple[Tensor, Tensor]:
     return onnx.weights(problem), empty_statistics(problem)
 
 
-def run_top_k_indices(backend: str, *fields: Any) -> Tensor:
+def _run_top_k_indices(backend: str, *fields: Any) -> Tensor:
     return backends.kernels(backend).top_k_indices(Problem(*fields))
 
 
@@ -212,7 +212,7 @@ inference = define(
 )
 weights = define("weights", REQUIRED_FIELDS, 2, run_weights, _fake_weights)
 top_k_indices = define(
-    "top_k_indices", REQUIRED_FIELDS, 1, run_top_k_indices, _fake_top_k_indices, _map_top_k_indices
+    "top_k_indices", REQUIRED_FIELDS, 1, _run_top_k_indices, _fake_top_k_indices, _map_top_k_indices
 )
 attention_backward = define(
     "attention_backward",

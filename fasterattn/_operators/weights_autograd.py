@@ -22,7 +22,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: tuple[Tensor, Tensor]) -> No
     saving.save(ctx, Problem(*inputs[1:]), saving.watched_or_copied(ctx, results[0]), results[1])
 
 
-def _grads(ctx: Any, weights_grad: Tensor | None, _: Tensor | None) -> Tensors:
+def _grads(ctx: Any, weights_grad: Tensor | None, *_: Any) -> Tensors:
     if weights_grad is None:
         return (None,) * len(ctx.needs_input_grad)
     problem, (result, statistics) = saving.restore(ctx)

@@ -25,7 +25,8 @@ _MOST_BIAS_COPY_ELEMENTS = 2**20
 # Each saved key takes 4 bytes a row until the backward pass. Past this, thresholds serve instead.
 _MOST_SAVED_KEYS = 256
 
-forward_if_simple = extension.forward_if_simple  # see csrc/python/simple_calls.h
+# See csrc/python/simple_calls.h.
+forward_if_simple, backward_if_simple = extension.forward_if_simple, extension.backward_if_simple
 
 
 def with_room_for_kept_keys(problem: Problem) -> Problem:

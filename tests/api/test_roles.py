@@ -12,6 +12,7 @@ from fasterattn._functional import routes
 from fasterattn._functional.attention import AttentionOptions
 from fasterattn._functional.normalise import describe
 from fasterattn._functional.row_selection import select_rows
+from fasterattn._operators import short_cut
 
 
 def keywords(function):
@@ -39,7 +40,7 @@ def test_every_differentiable_field_gets_a_gradient():
 def test_no_keyword_is_ignored(name):
     """On arguments that would otherwise take the short cut."""
     inputs = operands(5)
-    assert routes.short_cut(*inputs, None, None, False, None, None).any()
+    assert short_cut.attention(*inputs, None, None, False, None, None).any()
     with pytest.raises((TypeError, ValueError), match=name):
         fasterattn.attention(*inputs, **{name: "nonsense"})
 

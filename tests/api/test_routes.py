@@ -5,7 +5,7 @@ import torch
 from support.inputs import operands
 
 import fasterattn
-from fasterattn._functional import routes
+from fasterattn._operators.short_cut import attention as simple_attention
 
 TAKEN = {
     "plain": dict,
@@ -36,7 +36,7 @@ DECLINED = {
 
 
 def short_cut(inputs, mask=None, bias=None, causal=False, query_offset=None, scale=None):
-    return routes.short_cut(*inputs, mask, bias, causal, query_offset, scale)
+    return simple_attention(*inputs, mask, bias, causal, query_offset, scale)
 
 
 def learned_operands():
@@ -84,10 +84,10 @@ def test_a_profile_shows_the_call(options, learned):
     assert expected in {event.name for event in profile.events()}
 
 
-def test_every_way_of_training_takes_one_function():
+def test_every_other_way_of_training_takes_one_function():
     inputs = learned_operands()
     outputs = [
-        fasterattn.attention(*inputs),
+        fasterattn.attention(*inputs, top_k=2),
         fasterattn.attention(*inputs, window=(3, 3), query_offset=0),
         fasterattn.attention(*inputs, sinks=torch.zeros(4, requires_grad=True), return_lse=True)[0],
     ]
