@@ -97,6 +97,10 @@ def backward(
     with_bias_grad: bool,
 ) -> Gradients:
     output, residual, statistics = saved
+    if residual is None and problem.query.dtype is not torch.float32:
+        raise ValueError(
+            "residual is missing for a 16-bit output; compile or trace the graph again"
+        )
     bias = problem.bias if with_bias_grad else None
     query, key, value = [empty_like_rows(operand, operand.shape[3]) for operand in problem[:3]]
     if not statistics.numel() or not key.shape[2]:

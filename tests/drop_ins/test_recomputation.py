@@ -74,6 +74,7 @@ def test_compiled_code_within_a_reentrant_checkpoint():
     torch.testing.assert_close(found, gradient(attend, x, 2))
 
 
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="an older torch")
 def test_a_hook_that_attends_in_the_backward_pass(kernel_calls):
     x = torch.randn(1, 2, 9, 8, requires_grad=True)
     with block(2):

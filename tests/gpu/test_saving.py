@@ -55,15 +55,13 @@ def test_a_16_bit_output_may_be_changed_in_place(target, wrapper, return_lse):
     torch.testing.assert_close(gradients(lambda output: output.mul_(2)), expected, rtol=0, atol=0)
 
 
-def test_a_backward_graph_of_the_first_release(target):
-    """It passes the operator's third result for the output, and no residual."""
+def test_a_backward_graph_with_no_residual_is_refused(target):
     inputs = leaves(target)
     given = dict(zip(("query", "key", "value"), (x.detach() for x in inputs), strict=True))
     fields = _verify._describe(given)[:23]
     output, _, third, statistics = library.attention("triton", *fields)
-    found = library.attention_backward("triton", third, statistics, output, None, False, *fields)
-    expected = torch.autograd.grad(fasterattn.attention(*inputs, backend="triton"), inputs, output)
-    torch.testing.assert_close(found[:3], expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="residual is missing"):
+        library.attention_backward("triton", third, statistics, output, None, False, *fields)
 
 
 def test_compiled_inference_saves_nothing(target, launches):

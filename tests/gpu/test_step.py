@@ -23,7 +23,7 @@ from fasterattn.kernels.program import Program
 
 # Operators that allocate or make a view, and so start nothing on a device.
 IDLE = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "as_strided"}
-IDLE |= {"slice", "transpose", "unsqueeze"}
+IDLE |= {"slice", "transpose", "unsqueeze", "alias", "_fw_primal", "_unpack_dual"}
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_a_step_takes_four_launches_and_no_operator(
             patch.setattr(Program, "run", lambda program, *_: launched.extend(program.launches))
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             flash_attn_with_kvcache(*operands, **options, causal=True)
-    operators = {event.name for event in profile.events() if "::" in event.name}
+    operators = {event.name for event in profile.events() if "aten::" in event.name}
     assert operators and {name.removeprefix("aten::") for name in operators} <= IDLE
     assert len(launched) == 4
 

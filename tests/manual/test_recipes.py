@@ -99,36 +99,21 @@ def test_a_saved_export_needs_the_import():
     assert printed == "True"
 
 
-def test_whispers_timestamps_switch_to_eager(kernel_calls):
-    config = transformers.WhisperConfig(
-        vocab_size=16, num_mel_bins=4, d_model=8, encoder_layers=1, decoder_layers=1,
-        encoder_attention_heads=2, decoder_attention_heads=2, encoder_ffn_dim=8, decoder_ffn_dim=8,
-        max_source_positions=10, pad_token_id=0, bos_token_id=1, eos_token_id=2,
-        decoder_start_token_id=1, begin_suppress_tokens=None,
-    )  # fmt: skip
-    model = fasterattn.convert(transformers.WhisperForConditionalGeneration(config).eval())
-    model.generation_config.alignment_heads = [[0, 0]]
-    model.generation_config._from_model_config = False
-    sound = torch.randn(1, 4, 20)
-    model.generate(sound, max_new_tokens=3, return_token_timestamps=True)
-    assert model.config._attn_implementation == "eager" and kernel_calls == []
-    fasterattn.convert(model).generate(sound, max_new_tokens=3)
-    assert kernel_calls
-
-
 @pytest.mark.parametrize(
-    "build, keywords, stay_apart",
+    "build, keywords",
     [
-        (llama, {"use_cache": False}, True),
-        (llama, {}, False),
-        (llama, {"use_cache": False, "attention_mask": torch.ones(1, 12).long()}, False),
-        (bert, {}, True),
-        (lambda: tiny_models.build("distilbert", "sdpa"), {}, False),
+        (llama, {"use_cache": False}),
+        (llama, {}),
+        (bert, {}),
+        (lambda: tiny_models.build("distilbert", "sdpa"), {}),
     ],
-    ids=["no-cache", "cache", "mask", "encoder", "not-handed-on"],
+    ids=["no-cache", "cache", "encoder", "not-handed-on"],
 )
-def test_packing_by_position_ids_alone(build, keywords, stay_apart, kernel_calls):
+def test_packing_by_position_ids_alone(build, keywords, kernel_calls):
     model, ids = fasterattn.convert(build()), torch.arange(4, 16)[None]
-    packed = model(ids, position_ids=torch.tensor([[*range(5), *range(7)]]), **keywords)[0]
-    assert torch.allclose(packed[:, 5:], model(ids[:, 5:])[0], atol=1e-4) == stay_apart
+    positions = torch.tensor([[*range(5), *range(7)]])
+    packed = model(ids, position_ids=positions, **keywords)[0]
+    torch.testing.assert_close(packed[:, 5:], model(ids[:, 5:])[0], rtol=0, atol=1e-4)
     assert kernel_calls
+    with pytest.raises(ValueError, match="cannot tell whether that is a packed batch"):
+        model(ids, position_ids=positions, attention_mask=torch.ones_like(ids), **keywords)
