@@ -26,33 +26,40 @@ inline float larger(float a, float b) {
   return std::isnan(b) || a > b || (a == b && std::signbit(b)) ? a : b;
 }
 
+inline bool are_equal(float a, float b) { return a == b; }
+inline bool are_unequal(float a, float b) { return a != b; }
+inline bool are_other_numbers(float a, float b) { return a < b || a > b; }
+
 template <class T>
 void add_comparisons(InstructionSet& set, const std::string& type) {
-  set.add_function("setp.eq" + type, [](T a, T b) { return a == b; });
-  set.add_function("setp.ne" + type, [](T a, T b) { return a < b || a > b; });
+  set.add_function("setp.eq" + type, [](T a, T b) { return are_equal(a, b); });
+  set.add_function("setp.ne" + type, [](T a, T b) { return are_other_numbers(a, b); });
   set.add_function("setp.lt" + type, [](T a, T b) { return a < b; });
   set.add_function("setp.le" + type, [](T a, T b) { return a <= b; });
   set.add_function("setp.gt" + type, [](T a, T b) { return a > b; });
   set.add_function("setp.ge" + type, [](T a, T b) { return a >= b; });
   set.add_function("setp.num" + type, [](T a, T b) { return a == a && b == b; });
   // This one holds for NaN.
-  set.add_function("setp.neu" + type, [](T a, T b) { return a != b; });
+  set.add_function("setp.neu" + type, [](T a, T b) { return are_unequal(a, b); });
 }
 
-template <class T, bool kIfEqual>
+template <class T, bool (*kHolds)(float, float)>
 void compare_pairs(const Step& step) {
   step.for_each_lane([&](int lane) {
     const auto a = from_register<Pair<T>>(step[2][lane]), b = from_register<Pair<T>>(step[3][lane]);
-    step[0][lane] = (a.low == b.low) == kIfEqual;
-    step[1][lane] = (a.high == b.high) == kIfEqual;
+    step[0][lane] = kHolds(a.low, b.low);
+    step[1][lane] = kHolds(a.high, b.high);
   });
 }
 
 template <class T>
 void add_16_bit_type(InstructionSet& set, const std::string& type) {
   add_comparisons<T>(set, type);
-  set.add("setp.eq" + type + "x2", 4, compare_pairs<T, true>);
-  set.add("setp.neu" + type + "x2", 4, compare_pairs<T, false>);
+  set.add("setp.eq" + type + "x2", 4, compare_pairs<T, are_equal>);
+  set.add("setp.ne" + type + "x2", 4, compare_pairs<T, are_other_numbers>);
+  set.add("setp.neu" + type + "x2", 4, compare_pairs<T, are_unequal>);
+  set.add_function("abs" + type, [](uint16_t a) { return static_cast<uint16_t>(a & 0x7fff); });
+  set.add_function("abs" + type + "x2", [](uint32_t a) { return a & 0x7fff7fff; });
   set.add_function("cvt.f32" + type, [](T a) { return float{a}; });
   set.add_function("cvt.rn" + type + ".f32", [](float a) { return T::nearest(a); });
   set.add_function("cvt.rn" + type + "x2.f32", [](float high, float low) {
