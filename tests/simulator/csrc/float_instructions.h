@@ -39,7 +39,8 @@ void add_comparisons(InstructionSet& set, const std::string& type) {
   set.add_function("setp.gt" + type, [](T a, T b) { return a > b; });
   set.add_function("setp.ge" + type, [](T a, T b) { return a >= b; });
   set.add_function("setp.num" + type, [](T a, T b) { return a == a && b == b; });
-  // This one holds for NaN.
+  // These hold for NaN.
+  set.add_function("setp.nan" + type, [](T a, T b) { return a != a || b != b; });
   set.add_function("setp.neu" + type, [](T a, T b) { return are_unequal(a, b); });
 }
 
