@@ -205,3 +205,17 @@ def test_packed_queries_on_pages(target, triton_by_default, launched):
     expected = torch.cat(next(attend_each(q.split(queries), step.keys, step.values)))
     torch.testing.assert_close(output.cpu(), expected)
     assert launched[0] == "_prepare_step"
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["rows", "paged"])
+def test_nan_in_a_later_token_stays_hidden(target, triton_by_default, paged):
+    q, (k, v) = torch.randn(1, 5, 2, 16), torch.randn(2, 1, 32, 1, 16)
+    expected = flash_attn_with_kvcache(*target.place((q, k, v)), cache_seqlens=20, causal=True)
+    k[:, 19] = v[:, 19] = torch.nan
+    options = {"cache_seqlens": 20, "causal": True}
+    if paged:
+        k, v = k.view(2, 16, 1, 16), v.view(2, 16, 1, 16)
+        options["block_table"] = torch.arange(2, dtype=torch.int32, device=target.device)[None]
+    found = flash_attn_with_kvcache(*target.place((q, k, v)), **options)
+    torch.testing.assert_close(found[:, :4], expected[:, :4])
+    assert found[:, 4].isnan().all()
