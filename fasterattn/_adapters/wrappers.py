@@ -1,7 +1,7 @@
 """What other code has put round a module's `forward`, as far as that code declares it.
 
 Libraries wrap a module in two ways: they give it a generated subclass, or set `forward` on the
-instance. Whether a wrapper calls what it wraps is for a `Witness` to see.
+instance. Whether a wrapper calls what it wraps is for `witness` to see.
 """
 
 import functools

@@ -48,6 +48,10 @@ def is_transformers(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
 
+def author_of_forward(cls: type) -> type:
+    return next((base for base in cls.__mro__ if "forward" in vars(base)), object)
+
+
 def extends_transformers(module: Any) -> bool:
     return any(is_transformers(base) for base in type(module).__mro__)
 

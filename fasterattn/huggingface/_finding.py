@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from fasterattn._adapters import wrappers
 from fasterattn.huggingface._architectures import (
+    author_of_forward,
     extends_transformers,
     is_transformers,
     may_call_interface,
@@ -75,19 +76,17 @@ def _is_layer(module: Module) -> bool:
     return is_named and not isinstance(module, PreTrainedModel) and may_call_interface(module)
 
 
-def _author_of_forward(layer: Module) -> type:
-    return next(base for base in type(layer).__mro__ if "forward" in vars(base))
-
-
 def _is_replaced(layer: Module) -> bool:
-    is_unrelated = not any(map(is_transformers, _author_of_forward(layer).__mro__))
+    is_unrelated = not any(map(is_transformers, author_of_forward(type(layer)).__mro__))
     return wrappers.runs_another_module(layer) or (is_unrelated and extends_transformers(layer))
 
 
 def _is_wrapped(layer: Module) -> bool:
     """Hooks that say what they wrap, as accelerate's do, are taken at their word."""
     forward, cls = wrappers.wrapped_forward(layer), type(layer)
-    is_rewritten = extends_transformers(layer) and not is_transformers(_author_of_forward(layer))
+    is_rewritten = extends_transformers(layer) and not is_transformers(
+        author_of_forward(type(layer))
+    )
     is_innermost = not any(map(_is_layer, layer.children()))
     return is_innermost and (is_rewritten or not wrappers.is_forward_of(forward, layer, cls))
 

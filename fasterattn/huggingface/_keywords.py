@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.utils import TransformersKwargs
 
-from fasterattn.huggingface._architectures import is_transformers
+from fasterattn.huggingface._architectures import author_of_forward, is_transformers
 from fasterattn.huggingface._calls import Call
 
 # Models name these themselves, and no attention function needs them for a plain call.
@@ -70,8 +70,7 @@ def refusal(module: torch.nn.Module, name: str) -> ValueError:
 
 @torch.compiler.assume_constant_result
 def _is_known(layer_class: type) -> bool:
-    author = next((base for base in layer_class.__mro__ if "forward" in vars(base)), object)
-    return is_transformers(author)
+    return is_transformers(author_of_forward(layer_class))
 
 
 def _could_score(name: str, argument: Tensor) -> bool:
