@@ -100,8 +100,10 @@ class MultiHeadAttention(nn.Module):
         """`memory`, `[B, S, d_model]`, supplies the keys and values in place of `x`."""
         query, key, value = self.attention(x, memory)
         witness.attends(self)
-        options = as_in_first_run(self, Settings.of(self))._asdict() | {"backend": self.backend}
-        output = _attend(query, key, value, mask, memory, self.causal, options)
+        settings = as_in_first_run(self, Settings.of(self))._asdict()
+        output = _attend(
+            query, key, value, mask, memory, self.causal, backend=self.backend, **settings
+        )
         return self.linear(output.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
@@ -253,13 +255,14 @@ def _attend(
     mask: Mask,
     memory: Tensor | None,
     causal: bool,
-    options: dict[str, Any],
+    top_k: int | None,  # pickled fx graphs pass these two by position
+    backend: str | None,
 ) -> Tensor:
     mask = visible_keys("mask", mask)
     if isinstance(mask, Tensor) and mask.dim() == 3:
         mask = mask[:, None]
     causal = causal and memory is None
-    return attention(query, key, value, mask=mask, causal=causal, **options)
+    return attention(query, key, value, mask=mask, causal=causal, top_k=top_k, backend=backend)
 
 
 @torch.fx.wrap

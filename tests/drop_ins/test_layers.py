@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -122,3 +123,10 @@ def test_errors():
         )
     with pytest.raises(ValueError, match=r"src_mask has shape \[4, 3, 7\].*\[4, 5, 7\]"):
         layer(tokens(5), tokens(7), torch.ones(BATCH, 3, 7))
+
+
+def test_a_pickled_fx_graph_of_an_earlier_release():
+    """Commit 649de55 traced a parent of `MultiHeadAttention(8, 2, top_k=2)`, and ran it."""
+    path = Path(__file__).parents[1] / "data/release-649de55/traced.pt"
+    graph, x, expected = torch.load(path, weights_only=False)
+    torch.testing.assert_close(graph(x), expected)
