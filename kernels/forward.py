@@ -105,16 +105,15 @@ def _attend(
     state, sums = _all_keys(
         call, region, area, rows, query, partials is not None, all_edge, False, spec
     )
-    probes = nan_unless_finite(sums)
-    if call.cache is None:  # with a cache this would spill, and it only spares a needless pass
-        probes = tl.where(rows.valid, probes, 0.0)
-    is_spoiled = has_nan(probes)
+    # Prefill on a cache has no register left to keep `rows.valid` or the query for a second pass.
+    is_tight: tl.constexpr = call.cache is not None and not all_edge
+    is_wanted = rows.index <= rows.last if is_tight else rows.valid
+    is_spoiled = has_nan(tl.where(is_wanted, nan_unless_finite(sums), 0.0))
     _write(call, region, rows, output, partials, state, sums, False, spec)
     # A weight of 0 does not hide NaN or infinity. If either is about, mend what it has spoiled.
     if is_spoiled:
-        if call.cache is not None:  # read again, as its lengths would cost a register
-            tl.debug_barrier()
-            area, rows = own_rows(call, region, spec)
+        if is_tight:
+            query = load_tile(call.query, rows)
         one_walk: tl.constexpr = all_edge or partials is None
         state, sums = _all_keys(
             call, region, area, rows, query, partials is not None, one_walk, True, again
