@@ -18,6 +18,8 @@ COMMON_FLAGS = (
 )
 _AVX2 = "-mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt"
 _AVX512 = f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
+_VNNI = f"{_AVX512} -mavx512vnni"
+_DOT_PRODUCTS = "-march=armv8.2-a+dotprod"
 # Plainest first: of two copies of a shared inline function, the linker keeps the earlier one.
 BUILDS = {
     "": {"portable_float32": "", "portable_float64": ""},
@@ -25,12 +27,20 @@ BUILDS = {
         "avx2_float32": _AVX2,
         "avx2_float64": _AVX2,
         "avx2_screen": _AVX2,
+        "avx2_rounded": _AVX2,
         "avx512_float32": _AVX512,
         "avx512_float64": _AVX512,
-        "avx512_screen": f"{_AVX512} -mavx512vnni",
+        "avx512_rounded": _AVX512,
+        "avx512_screen": _VNNI,
+        "avx512_vnni_rounded": _VNNI,
         "avx512_bfloat16": f"{_AVX512} -mavx512bf16",
     },
-    "aarch64": {"neon_float32": "", "neon_float64": "", "neon_screen": "-march=armv8.2-a+dotprod"},
+    "aarch64": {
+        "neon_float32": "",
+        "neon_float64": "",
+        "neon_screen": _DOT_PRODUCTS,
+        "neon_rounded": _DOT_PRODUCTS,
+    },
 }
 
 
@@ -68,8 +78,9 @@ def build(
         del units["threads_openmp"]
     for name, flags in (BUILDS[""] | BUILDS.get(_architecture(compiler), {})).items():
         macros = [f"-DFASTERATTN_{part}" for part in name.upper().split("_")]
+        kind = name.rpartition("_")[2]
         units[name] = (
-            SOURCES / ("screen" if name.endswith("screen") else "kernel") / "build.cpp",
+            SOURCES / (kind if kind in ("screen", "rounded") else "kernel") / "build.cpp",
             f"{flags} -DFASTERATTN_BUILD={name} {' '.join(macros)}",
         )
 

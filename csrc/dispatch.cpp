@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <stdexcept>
 
 #include "kernel/entry_points.h"
 #include "plan/cache.h"
 #include "plan/compact_bias.h"
+#include "plan/guard.h"
 #include "plan/strips.h"
 #include "runtime/fresh_results.h"
 
@@ -21,6 +23,7 @@ extern const Kernels avx2_float32, avx2_float64;
 extern const Kernels avx512_float32, avx512_float64, avx512_bfloat16;
 extern const Kernels neon_float32, neon_float64;
 extern const MakeScreen avx2_screen, avx512_screen, neon_screen;
+extern const RoundedForward avx2_rounded, avx512_rounded, avx512_vnni_rounded, neon_rounded;
 
 namespace {
 
@@ -29,6 +32,8 @@ struct InstructionSet {
   const Kernels* float32;  // also reads and writes the 16-bit types
   const Kernels* float64;
   MakeScreen screen = nullptr;
+  RoundedForward rounded = nullptr;
+  bool has_short_products = false;    // of 16-bit integers, and faster than those of floats
   const Kernels* bfloat16 = nullptr;  // multiplies pairs of bfloat16 natively
 };
 
@@ -54,15 +59,25 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  const MakeScreen vnni = __builtin_cpu_supports("avx512vnni") ? avx512_screen : nullptr;
+  const bool vnni = __builtin_cpu_supports("avx512vnni");
+  const InstructionSet widest{"avx512",
+                              &avx512_float32,
+                              &avx512_float64,
+                              vnni ? avx512_screen : nullptr,
+                              vnni ? avx512_vnni_rounded : avx512_rounded,
+                              true};
   if (avx512 && __builtin_cpu_supports("avx512bf16")) {
-    found.push_back({"avx512_bf16", &avx512_float32, &avx512_float64, vnni, &avx512_bfloat16});
+    found.push_back(widest);
+    found.back().name = "avx512_bf16";
+    found.back().bfloat16 = &avx512_bfloat16;
   }
-  if (avx512) found.push_back({"avx512", &avx512_float32, &avx512_float64, vnni});
-  if (avx2) found.push_back({"avx2", &avx2_float32, &avx2_float64, avx2_screen});
+  if (avx512) found.push_back(widest);
+  if (avx2)
+    found.push_back({"avx2", &avx2_float32, &avx2_float64, avx2_screen, avx2_rounded, true});
 #elif defined(__aarch64__)
-  found.push_back(
-      {"neon", &neon_float32, &neon_float64, has_byte_dot_products() ? neon_screen : nullptr});
+  const bool dots = has_byte_dot_products();
+  found.push_back({"neon", &neon_float32, &neon_float64, dots ? neon_screen : nullptr,
+                   dots ? neon_rounded : nullptr});
 #endif
   found.push_back({"portable", &portable_float32, &portable_float64});
   return found;
@@ -92,8 +107,27 @@ const Kernels& kernels_for(Dtype dtype, bool few_rows) {
   return paired ? *set.bfloat16 : *set.float32;
 }
 
-template <class Entry, class... Arguments>
-void run(Entry entry, Problem& problem, const Arguments&... arguments) {
+// Null if the pass must be exact, or would gain nothing. Among sequences of unequal length the
+// guard decides for each, so that none's build depends on the others.
+RoundedForward rounded_for(const Problem& problem, const Results& results) {
+  const InstructionSet& set = available()[chosen];
+  const Dtype dtype = problem.query.dtype;
+  const bool may_round = problem.precision != Precision::kHighest && dtype != Dtype::kFloat64 &&
+                         !results.statistics && !problem.top_k && !problem.index_block_size &&
+                         problem.dropout_p == 0 && is_moderate(std::abs(problem.scale));
+  if (!may_round) return nullptr;
+  Sequence longest = sequence_at(problem, 0);
+  if (problem.query_starts) longest.queries = kUnbounded;
+  if (problem.query_starts || problem.cached_keys) longest.keys = kUnbounded;
+  const bool is_paired = set.bfloat16 && dtype == Dtype::kBFloat16;
+  const bool is_faster =
+      problem.precision == Precision::kLow || (set.has_short_products && !is_paired);
+  return is_faster && repays_rounding(problem, longest) ? set.rounded : nullptr;
+}
+
+// Completes the problem, and calls `use` with the kernels for it.
+template <class Use>
+void run(Problem& problem, const Use& use) {
   if (problem.query.size[0] == 0 || problem.heads() == 0 || problem.queries() == 0) return;
   Scratch scratch;
   if (!problem.index_block_size) problem.bias = compact_bias(problem, scratch);
@@ -102,7 +136,7 @@ void run(Entry entry, Problem& problem, const Arguments&... arguments) {
   problem.screen_margin = screen_margin;
   // One build runs a whole packed batch, and must not be chosen by what else is in it.
   const bool few_rows = !problem.query_starts && has_few_rows(problem, sequence_at(problem, 0));
-  (kernels_for(problem.query.dtype, few_rows).*entry)(problem, arguments...);
+  use(kernels_for(problem.query.dtype, few_rows));
 }
 
 // Runs `pass` on a copy of the problem; and again, with care, if hidden numbers may have spoiled
@@ -147,19 +181,25 @@ void scale_screen_margin(float factor) { screen_margin = factor; }
 
 void forward(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
-  run_until_sound(problem,
-                  [&](Problem& copy) { run(&Kernels::forward, copy, results, screen_for(copy)); });
+  run_until_sound(problem, [&](Problem& copy) {
+    run(copy, [&](const Kernels& kernels) {
+      const RoundedForward rounded = rounded_for(copy, results);
+      rounded ? rounded(copy, results) : kernels.forward(copy, results, screen_for(copy));
+    });
+  });
 }
 
 void top_k_indices(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
   problem.top_k = std::min(results.output.size[3], std::max<Index>(problem.keys(), 1));
-  run(&Kernels::top_k_indices, problem, results, screen_for(problem));
+  run(problem, [&](const Kernels& kernels) {
+    kernels.top_k_indices(problem, results, screen_for(problem));
+  });
 }
 
 void weights(Problem problem, const Results& results) {
   prefer_huge_pages(results.output);
-  run(&Kernels::weights, problem, results);
+  run(problem, [&](const Kernels& kernels) { kernels.weights(problem, results); });
 }
 
 void backward(Problem problem, const Results& results, const Gradients& gradients) {
@@ -167,7 +207,7 @@ void backward(Problem problem, const Results& results, const Gradients& gradient
     for (const View& sums : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
       start_from_zero(sums, copy.threads);
     }
-    run(&Kernels::backward, copy, results, gradients);
+    run(copy, [&](const Kernels& kernels) { kernels.backward(copy, results, gradients); });
   });
 }
 

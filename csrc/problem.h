@@ -21,7 +21,13 @@ constexpr Index round_up(Index count, Index unit) { return ceil_div(count, unit)
 // Few keys do not repay its work for each row.
 constexpr Index fewest_screened_keys(Index top_k) { return 12 * (top_k > 32 ? top_k : 32); }
 
+// Steps and scales between these keep every product clear of overflow and of flushing to zero.
+constexpr bool is_moderate(double size) { return size >= 0x1p-30 && size <= 0x1p30; }
+
 enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+
+// A permission to round; plan/guard.h keeps its promise.
+enum class Precision { kHighest, kHigh, kLow };
 
 constexpr bool is_floating(Dtype dtype) {
   return dtype >= Dtype::kBFloat16 && dtype <= Dtype::kFloat64;
@@ -77,6 +83,7 @@ struct Problem {
   double softcap = 0;  // 0 is none
   double dropout_p = 0;
   std::uint64_t seed = 0;
+  Precision precision = Precision::kHighest;
   int threads = 1;
   bool may_screen = false;  // whether the processor and the options let top-k use a screen
   float screen_margin = 1;  // for tests: the share of its proven margin that the screen allows

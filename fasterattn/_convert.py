@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from fasterattn import layers, nn
 from fasterattn._adapters import witness, wrappers
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 
 Model = TypeVar("Model", bound=Module)
 
@@ -18,18 +18,23 @@ _BEFORE = "_fasterattn_before"  # on a module: the first values of the attribute
 _OR_ACTIVATE = "use fasterattn.activate() if it calls scaled_dot_product_attention"
 
 
-def convert(model: Model, *, top_k: int | None = None) -> Model:
+def convert(model: Model, *, top_k: int | None = None, precision: Precision = "highest") -> Model:
     """Switches the attention of a torch.nn, `fasterattn.layers` or Hugging Face model, in place.
 
     The parameters stay the same objects, so optimisers and checkpoints keep working. Call it again
-    to change `top_k`, on the model or on some of its layers; None is dense. If nothing can be
-    converted, it raises and changes nothing. If only some attention can, it warns of the rest.
+    to change the settings, on the model or on some of its layers. If nothing can be converted, it
+    raises and changes nothing. If only some attention can, it warns of the rest.
+
+    Args:
+        model: It is changed in place.
+        top_k: Keep each query's k best keys, ties included; None keeps all.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
 
     Returns:
         `model`.
     """
     _check_model(model)
-    settings = Settings(top_k).checked()
+    settings = Settings(top_k, precision).checked()
 
     verdicts = {module: _obstacle(module) for module in model.modules() if _is_attention(module)}
     verdicts |= _bypassed(model)

@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from fasterattn import backends
 from fasterattn._core import checks
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 from fasterattn._functional.attention import Window, attention
 from fasterattn._functional.normalise import autocast, describe
 
@@ -30,6 +30,7 @@ def sequence_parallel_attention(
     causal: bool = False,
     window: Window | None = None,
     top_k: int | None = None,
+    precision: Precision = "highest",
     scale: float | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
@@ -59,7 +60,7 @@ def sequence_parallel_attention(
     if rank < 0:
         raise ValueError("group does not include this process")
     options: dict[str, Any] = {
-        "causal": causal, "window": window, **Settings(top_k)._asdict(),
+        "causal": causal, "window": window, **Settings(top_k, precision)._asdict(),
         "scale": scale, "softcap": softcap, "dropout_p": dropout_p,
     }  # fmt: skip
     notes = _share(_note(query, key, value, options, backend), group)
@@ -97,7 +98,7 @@ def _note(
         "the number of query heads": query.shape[-3],
         "the dtype": str(problem.query.dtype),
         "the visible range (causal and window)": [problem.left, problem.right],
-        **Settings.of(problem)._asdict(),
+        **Settings(problem.top_k, options["precision"])._asdict(),
         "scale": problem.scale,
         "softcap": problem.softcap,
         "dropout_p": dropout_p,

@@ -15,7 +15,7 @@ from fasterattn._adapters.textbook import visible_keys
 from fasterattn._core import checks
 from fasterattn._core.fx import leaf
 from fasterattn._core.recomputation import as_in_first_run
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.attention import attention
 
@@ -74,11 +74,13 @@ class MultiHeadAttention(nn.Module):
         d_model: The features of each token.
         num_heads: The number of heads, which divides `d_model`.
         top_k: Keep each query's k best keys, ties included; None keeps all.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
         backend: That of `fasterattn.attention`.
         causal: Hide later tokens in self-attention. It does not apply to calls with `memory`.
     """
 
     top_k: int | None
+    precision: Precision = "highest"  # for a pickle that does not say
 
     def __init__(
         self,
@@ -86,13 +88,14 @@ class MultiHeadAttention(nn.Module):
         num_heads: int,
         *,
         top_k: int | None = None,
+        precision: Precision = "highest",
         backend: str | None = None,
         causal: bool = False,
     ) -> None:
         super().__init__()
         self.attention = SelfAttention(d_model, num_heads)
         self.linear = nn.Linear(d_model, d_model)
-        vars(self).update(Settings(top_k).checked()._asdict())
+        vars(self).update(Settings(top_k, precision).checked()._asdict())
         self.backend = backend
         self.causal = checks.flag("causal", causal)
 
@@ -107,7 +110,7 @@ class MultiHeadAttention(nn.Module):
         return self.linear(output.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
-        return f"top_k={self.top_k}, causal={self.causal}"
+        return f"{Settings.of(self).as_keywords()}, causal={self.causal}"
 
 
 class FeedForward(nn.Module):
@@ -162,11 +165,12 @@ class _Layer(nn.Module):
         dropout: float = 0.1,
         *,
         top_k: int | None = None,
+        precision: Precision = "highest",
         backend: str | None = None,
         causal: bool = False,
     ) -> None:
         super().__init__()
-        options: dict[str, Any] = Settings(top_k)._asdict() | {"backend": backend}
+        options: dict[str, Any] = Settings(top_k, precision)._asdict() | {"backend": backend}
         self.self_attn = MultiHeadAttention(d_model, num_heads, causal=causal, **options)
         if self.has_cross_attention:
             self.cross_attn = MultiHeadAttention(d_model, num_heads, **options)
@@ -187,6 +191,7 @@ class EncoderLayer(_Layer):
         d_ff: The width of the feed-forward network's hidden layer.
         dropout: The probability of dropping a feature of each sublayer's output in training.
         top_k: Keep each query's k best keys, ties included; None keeps all.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
         backend: That of `fasterattn.attention`.
         causal: Hide later tokens.
     """
@@ -207,6 +212,7 @@ class DecoderLayer(_Layer):
         d_ff: The width of the feed-forward network's hidden layer.
         dropout: The probability of dropping a feature of each sublayer's output in training.
         top_k: Keep each query's k best keys, ties included, in both attentions.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
         backend: That of `fasterattn.attention`.
         causal: Does the work of a triangular `tgt_mask`.
     """
@@ -257,12 +263,22 @@ def _attend(
     causal: bool,
     top_k: int | None,  # pickled fx graphs pass these two by position
     backend: str | None,
+    precision: Precision = "highest",
 ) -> Tensor:
     mask = visible_keys("mask", mask)
     if isinstance(mask, Tensor) and mask.dim() == 3:
         mask = mask[:, None]
     causal = causal and memory is None
-    return attention(query, key, value, mask=mask, causal=causal, top_k=top_k, backend=backend)
+    return attention(
+        query,
+        key,
+        value,
+        mask=mask,
+        causal=causal,
+        top_k=top_k,
+        precision=precision,
+        backend=backend,
+    )
 
 
 @torch.fx.wrap

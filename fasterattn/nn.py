@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fasterattn._adapters import multi_head, witness, wrappers
 from fasterattn._core.recomputation import as_in_first_run
-from fasterattn._core.settings import EXACT, Settings
+from fasterattn._core.settings import EXACT, Precision, Settings
 from fasterattn._core.torch_internals import has_pre_hook, remove_hooks
 
 __all__ = ["MultiheadAttention"]
@@ -18,7 +18,7 @@ _IN_WEIGHTS = ("in_proj_weight", "q_proj_weight")
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """torch's module, with its arguments, parameters and results, plus `top_k`.
+    """torch's module, with its arguments, parameters and results, plus `top_k` and `precision`.
 
     In its masks, bool True means *blocked*. A query that sees no key attends to nothing, where
     torch may give NaN. Pass `need_weights=False` unless you use the weights: they take
@@ -37,9 +37,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         device: Of the parameters.
         dtype: Of the parameters.
         top_k: Keep each query's k best keys, ties included; None keeps all.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
     """
 
     top_k: int | None
+    precision: Precision = "highest"  # for a pickle that does not say
     _was_torchs = True  # `convert` made it. A pickle that does not say counts as converted.
 
     def __init__(
@@ -57,12 +59,13 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         dtype: torch.dtype | None = None,
         *,
         top_k: int | None = None,
+        precision: Precision = "highest",
     ) -> None:
         super().__init__(
             embed_dim, num_heads, dropout, bias, add_bias_kv, add_zero_attn,
             kdim, vdim, batch_first, device, dtype,
         )  # fmt: skip
-        vars(self).update(Settings(top_k).checked()._asdict())
+        vars(self).update(Settings(top_k, precision).checked()._asdict())
         self._was_torchs = False
         _adopt(self)
 
@@ -115,15 +118,16 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def merge_masks(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, int | None]:
         """As torch's. `TransformerEncoderLayer` calls it on the way to its own kernel."""
-        if Settings.of(self) != EXACT and not has_pre_hook(self, _bar_fast_path):
+        if (settings := Settings.of(self)) != EXACT and not has_pre_hook(self, _bar_fast_path):
             raise ValueError(
                 "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
-                f"would ignore its top_k; call fasterattn.convert(model, top_k={self.top_k}) again"
+                f"would ignore its settings; call fasterattn.convert(model, {settings.as_keywords()}) "
+                "again"
             )
         return super().merge_masks(*arguments, **keywords)
 
     def extra_repr(self) -> str:
-        return f"fasterattn, top_k={self.top_k}"
+        return f"fasterattn, {Settings.of(self).as_keywords()}"
 
     def _forward_nested(
         self, tokens: Tensor, need_weights: bool, average_attn_weights: bool, is_causal: bool

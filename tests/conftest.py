@@ -134,6 +134,7 @@ def kernel_calls(monkeypatch):
         def spy(*given):
             if (result := function(*given)) is not None:
                 names = "mask", "bias", "causal", "query_offset", "scale"
+                names += ("precision",) if name == "forward" else ()
                 options = dict(zip(names, given[3:], strict=False))
                 calls.append((name, describe(*given[:3], **options)))
             return result

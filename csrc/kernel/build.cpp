@@ -14,7 +14,7 @@ namespace {
 void forward(const Problem& problem, const Results& results, MakeScreen make_screen) {
   if (problem.index_block_size) return run_row_pass<IndexedWorker>(problem, results, nullptr);
   if (problem.top_k) return run_row_pass<TopKWorker>(problem, results, make_screen);
-  dense_forward(problem, results);
+  dense_forward<FloatProducts>(problem, results, Visibility(problem));
 }
 
 void top_k_indices(const Problem& problem, const Results& results, MakeScreen make_screen) {

@@ -1,11 +1,9 @@
-// The dense forward pass: for each visible tile, score, update the softmax, add the values.
+// The dense forward pass: each strip walks its visible tiles, and `Products` adds each of them to
+// its running softmax.
 #pragma once
 
-#include "kernel/careful_sums.h"
-#include "kernel/dropout.h"
 #include "kernel/faint_tiles.h"
-#include "kernel/scores.h"
-#include "kernel/softmax.h"
+#include "kernel/float_products.h"
 #include "plan/schedule.h"
 #include "runtime/parallel.h"
 
@@ -32,11 +30,14 @@ inline void write_output(const Problem& problem, const Results& results, const S
   });
 }
 
+template <class Products>
 class DenseWorker {
  public:
   // If the schedule splits the keys, each task leaves its softmax in its entry of `pieces`.
+  template <class... ForProducts>
   DenseWorker(const Problem& problem, const Results& results, const Visibility& visibility,
-              const ForwardSchedule& schedule, const RunningSoftmax& pieces)
+              const ForwardSchedule& schedule, const RunningSoftmax& pieces,
+              const ForProducts&... for_products)
       : problem_(problem),
         results_(results),
         visibility_(visibility),
@@ -46,24 +47,17 @@ class DenseWorker {
                        ? pieces
                        : RunningSoftmax::take(scratch_, shape_.strips, shape_.rows,
                                               problem.value_features())),
-        scorer_(problem, scratch_, prefetcher_),
-        values_(scratch_, problem.value_features()),
-        weights_(take_matrix(scratch_, shape_.rows, kTile)) {
-    for (int s = 0; s < shape_.strips; ++s)
-      queries_[s] = {scratch_, shape_.rows, problem.features()};
-  }
+        products_(problem, shape_, scratch_, prefetcher_, for_products...) {}
 
   void operator()(Index task) {
     Block block;
     schedule_.describe(task, block);
     const bool whole = !schedule_.splits_keys();
     const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task, shape_.rows); };
+    products_.start(block);
     for (int s = 0; s < block.count; ++s) {
-      queries_[s].load(problem_.query, block.strips[s]);
-      dropouts_[s].start(problem_, block.strips[s]);
       softmax(s).reset(block.strips[s].rows(), problem_.value_features());
     }
-    const Strip& first = block.strips[0];
     // Faint tiles come last, when the rows' maxima can show that they add nothing.
     bool met_faint = false, is_second_walk = false;
     RowBounds bounds[kMostStrips];
@@ -76,24 +70,21 @@ class DenseWorker {
       walk_tiles(
           problem_, visibility_, block,
           [&](Index column) {
-            const KeyRows values = tile_rows(problem_.value, first, column);
-            scorer_.enter(first, column, values);
-            values_.load(values, block.count == 1 && first.rows() <= kProductRows);
+            products_.enter(block, column);
             prefetch_past(column, block, task);
           },
           [&](int s, const VisibleTile& tile, TileBits& bits) {
-            scorer_.score(block.strips[s], queries_[s], tile, bits, weights_);
-            if (problem_.is_careful) clear_hidden_bits(weights_, bits);
-            accumulate(softmax(s), dropouts_[s], tile.column * kTile, bits);
+            products_.add(s, block.strips[s], tile, bits, softmax(s));
           },
           [](Index) {}, is_wanted);
       if (!met_faint || std::exchange(is_second_walk, true)) break;
       for (int s = 0; s < block.count; ++s) {
-        bounds[s] = RowBounds::of(queries_[s].plain(), softmax(s).row_max, block.strips[s].rows(),
+        bounds[s] = RowBounds::of(products_.queries(s), softmax(s).row_max, block.strips[s].rows(),
                                   problem_.features());
       }
     }
     for (int s = 0; s < block.count && whole; ++s) {
+      products_.finish(s, block.strips[s], softmax(s));
       write_output(problem_, results_, block.strips[s], softmax(s));
     }
   }
@@ -106,7 +97,7 @@ class DenseWorker {
       prefetcher_.request_keys(problem_.key, strip, tile_column);
       prefetcher_.request_keys(problem_.value, strip, tile_column);
     };
-    if (column + 1 < block.columns.end && !scorer_.fetches_as_it_goes()) {
+    if (column + 1 < block.columns.end && !products_.fetches_as_it_goes()) {
       request_tile(block.strips[0], column + 1);
     }
     if (column + 2 == block.columns.end || block.columns.end == 1) {
@@ -121,25 +112,6 @@ class DenseWorker {
     }
   }
 
-  void accumulate(const RunningSoftmax& softmax, const Dropout& dropout, Index first_key,
-                  const TileBits& bits) {
-    Real rescale[kTile];
-    // Short sequences, and the ends of others, would otherwise exponentiate mostly hidden keys.
-    const std::uint64_t seen = bits.full ? kAllKeys : bits.any_of(0, bits.count);
-    if (seen >> kTile / 4 == 0) {
-      softmax.update<kTile / 4>(weights_, bits.count, rescale);
-    } else if (seen >> kTile / 2 == 0) {
-      softmax.update<kTile / 2>(weights_, bits.count, rescale);
-    } else {
-      softmax.update<kTile>(weights_, bits.count, rescale);
-    }
-    for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
-      dropout.apply_to_operand(r, first_key, weights_[r]);
-    }
-    sums_.add<Update::kRescale>(as_is(weights_), values_.rows(), problem_.value_features(), bits,
-                                softmax.sums, prefetcher_, rescale);
-  }
-
   const Problem& problem_;
   const Results& results_;
   const Visibility& visibility_;
@@ -149,25 +121,22 @@ class DenseWorker {
   Prefetcher prefetcher_{problem_};
   const RunningSoftmax softmaxes_;
   FaintTiles faint_{problem_, scratch_};
-  const CarefulSums sums_{problem_, scratch_, problem_.value_features()};
-  Scorer scorer_;
-  StackedTile values_;
-  const Matrix weights_;
-  StripRows queries_[kMostStrips];
-  Dropout dropouts_[kMostStrips];
+  Products products_;
 };
 
-inline void dense_forward(const Problem& problem, const Results& results) {
+template <class Products, class... ForProducts>
+void dense_forward(const Problem& problem, const Results& results, const Visibility& visibility,
+                   const ForProducts&... for_products) {
   const Index width = problem.value_features();
-  const Visibility visibility(problem);
   const ForwardSchedule schedule(problem, block_that_fits(problem.features() + width), true);
   const int threads = useful_threads(problem), rows = schedule.shape().rows;
   Scratch scratch;
   const RunningSoftmax pieces = schedule.splits_keys()
                                     ? RunningSoftmax::take(scratch, schedule.tasks(), rows, width)
                                     : RunningSoftmax{};
-  run_tasks(threads, schedule.tasks(),
-            [&] { return DenseWorker(problem, results, visibility, schedule, pieces); });
+  run_tasks(threads, schedule.tasks(), [&] {
+    return DenseWorker<Products>(problem, results, visibility, schedule, pieces, for_products...);
+  });
   if (!schedule.splits_keys()) return;
 
   const auto merge_pieces = [&](Index strip) {

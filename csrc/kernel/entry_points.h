@@ -32,6 +32,9 @@ class Screen {
 // Null if the problem does not suit the screen.
 using MakeScreen = std::unique_ptr<Screen> (*)(const Problem&, const Visibility&);
 
+// The dense forward pass at `Problem::precision`, with no statistics and no dropout.
+using RoundedForward = void (*)(const Problem&, const Results&);
+
 struct Kernels {
   // `make_screen` may be null. It changes the time alone, and no bit of a result.
   void (*forward)(const Problem&, const Results&, MakeScreen make_screen);

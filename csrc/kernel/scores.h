@@ -92,6 +92,16 @@ class Scorer {
     if (tile.biased) prefetcher_.request_scores(problem_.bias, strip, tile.column);
     dot_with_keys(queries.operand(), keys_, bits, static_cast<Real>(problem_.scale), scores,
                   prefetcher_);
+    apply_options(strip, tile, bits, scores, softcap_derivative);
+  }
+
+  // For a caller that makes the scaled dot products itself.
+  DottedTile& keys() { return keys_; }
+  bool changes_scores(const VisibleTile& tile) const {
+    return problem_.softcap != 0 || problem_.alibi_slopes || tile.biased;
+  }
+  void apply_options(const Strip& strip, const VisibleTile& tile, const TileBits& bits,
+                     Matrix scores, Matrix softcap_derivative = {}) const {
     for (int r = 0; r < bits.count && problem_.softcap != 0; ++r) {
       cap(problem_, scores[r], kTile, softcap_derivative.data ? softcap_derivative[r] : nullptr);
     }

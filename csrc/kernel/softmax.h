@@ -23,8 +23,8 @@ FASTERATTN_INLINE Real finish_row(const Problem& problem, const Results& results
   Real rescale = statistics.row_sum == 0 ? 0 : 1;
   if (problem.sinks) {
     const Real sink = *problem.sinks.at<Real>(head), row_max = larger(statistics.row_max, sink);
-    rescale *= exp_nonpositive(statistics.row_max - row_max);
-    statistics.row_sum = statistics.row_sum * rescale + exp_nonpositive(sink - row_max);
+    rescale *= exponential(statistics.row_max - row_max);
+    statistics.row_sum = statistics.row_sum * rescale + exponential(sink - row_max);
     statistics.row_max = row_max;
   }
   if (results.statistics) {
@@ -48,7 +48,7 @@ inline RowStatistics exponentiate_row(Real* scores, Index count, Real threshold)
   Vec row_sum{};
   for (Index at = 0; at < count; at += kLanes) {
     const Vec score = load(scores + at);
-    const Vec weight = score < threshold ? Vec{} : exp_nonpositive(score - row_max);
+    const Vec weight = score < threshold ? Vec{} : exponential(score - row_max);
     store(scores + at, weight);
     row_sum += weight;
   }
@@ -64,10 +64,27 @@ FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real row_max, c
     Vec weights[kWays];
     FASTERATTN_UNROLL
     for (int n = 0; n < kWays; ++n) weights[n] = load(scores + at + n * kLanes) - row_max;
-    exp_nonpositive(weights);
+    exponential(weights);
     FASTERATTN_UNROLL
     for (int n = 0; n < kWays; ++n) use(at + n * kLanes, weights[n]);
   }
+}
+
+// Lane n combines the lanes of `row(first + n)`, for the rows before `end`.
+template <class Combine, class Row>
+FASTERATTN_INLINE Vec reduce_rows(int first, int end, const Row& row) {
+  if (first + 1 == end) return splat(reduce<Combine>(row(first)));
+  Vec each[kLanes];
+  for (int n = 0; n < kLanes; ++n) each[n] = first + n < end ? row(first + n) : Vec{};
+  return reduce_each<Combine>(each);
+}
+
+template <int kKeys>
+FASTERATTN_INLINE Vec max_lanes(const Real* row) {
+  Vec lanes = load(row);
+  FASTERATTN_UNROLL
+  for (int at = kLanes; at < kKeys; at += kLanes) lanes = larger(lanes, load(row + at));
+  return lanes;
 }
 
 // A strip's softmax over the tiles so far, and the sums of values under those weights.
@@ -106,7 +123,7 @@ struct RunningSoftmax {
       const auto lanes = [&](int r) { return max_lanes<kKeys>(scores[r]); };
       const Vec after = larger(reduce_rows<Max>(first, rows, lanes), before);
       store(row_max + first, after);
-      store(rescale + first, exp_nonpositive(before - after));
+      store(rescale + first, exponential(before - after));
     }
     Vec added[kTile];
     for (int r = 0; r < rows; ++r) added[r] = exponentiate<kKeys>(scores[r], row_max[r]);
@@ -120,8 +137,8 @@ struct RunningSoftmax {
   void merge(const RunningSoftmax& other, int rows, Index width) const {
     for (int first = 0; first < rows; first += kLanes) {
       const Vec both = larger(load(row_max + first), load(other.row_max + first));
-      const Vec mine = exp_nonpositive(load(row_max + first) - both);
-      const Vec theirs = exp_nonpositive(load(other.row_max + first) - both);
+      const Vec mine = exponential(load(row_max + first) - both);
+      const Vec theirs = exponential(load(other.row_max + first) - both);
       store(row_max + first, both);
       add_to_row_sum(first, mine, load(other.row_sum + first) * theirs);
       for (int n = 0; n < smaller(kLanes, rows - first); ++n) {
@@ -133,7 +150,6 @@ struct RunningSoftmax {
     }
   }
 
- private:
   // row_sum = row_sum * factor + added, by Kahan's summation.
   FASTERATTN_INLINE void add_to_row_sum(int first, Vec factor, Vec added) const {
     const Vec before = load(row_sum + first) * factor;
@@ -142,23 +158,7 @@ struct RunningSoftmax {
     store(compensation + first, step - (after - before));
   }
 
-  // Lane n combines the lanes of `row(first + n)`, for the rows before `end`.
-  template <class Combine, class Row>
-  static FASTERATTN_INLINE Vec reduce_rows(int first, int end, const Row& row) {
-    if (first + 1 == end) return splat(reduce<Combine>(row(first)));
-    Vec each[kLanes];
-    for (int n = 0; n < kLanes; ++n) each[n] = first + n < end ? row(first + n) : Vec{};
-    return reduce_each<Combine>(each);
-  }
-
-  template <int kKeys>
-  static FASTERATTN_INLINE Vec max_lanes(const Real* row) {
-    Vec lanes = load(row);
-    FASTERATTN_UNROLL
-    for (int at = kLanes; at < kKeys; at += kLanes) lanes = larger(lanes, load(row + at));
-    return lanes;
-  }
-
+ private:
   template <int kKeys>
   static FASTERATTN_INLINE Vec exponentiate(Real* row, Real row_max_so_far) {
     Vec sum;
@@ -167,7 +167,7 @@ struct RunningSoftmax {
     Vec weights[kWays];
     FASTERATTN_UNROLL
     for (int n = 0; n < kWays; ++n) weights[n] = load(row + n * kLanes) - row_max_so_far;
-    coarse_exp_nonpositive(weights);
+    coarse_exponential(weights);
     FASTERATTN_UNROLL
     for (int n = 0; n < kWays; n += 2) {
       const Vec next = n + 1 < kWays ? weights[n + 1] : Vec{};

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "dispatch.h"
+#include "plan/guard.h"
 #include "python/simple_calls.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"
@@ -21,7 +22,7 @@ namespace {
   X(tile_offsets) X(tile_columns) X(tile_kinds) X(tile_patterns)               \
   X(query_starts) X(key_starts) X(max_queries) X(max_keys)                     \
   X(tile_spans) X(tile_entries) X(indices) X(index_block_size) X(saved_keys) \
-  X(page_table) X(key_ranges)
+  X(page_table) X(key_ranges) X(precision)
 // clang-format on
 
 enum class Field {
@@ -65,6 +66,7 @@ Problem problem_of(const py::tuple& fields, int threads) {
   problem.top_k = top_k < problem.keys() || lengths_differ ? top_k : 0;
   problem.scale = number(Field::scale, default_scale(problem));
   problem.softcap = number(Field::softcap, 0.0);
+  problem.precision = precision_named(field(Field::precision).ptr()).value_or(Precision::kHighest);
   if (const View seed = view_of(field(Field::seed))) {
     problem.seed = *seed.at<std::uint64_t>(0);
     problem.dropout_p = number(Field::dropout_p, 0.0);
@@ -121,6 +123,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("has_screen", has_screen);
   module.def("fewest_screened_keys", fewest_screened_keys);
   module.def("scale_screen_margin", scale_screen_margin);
+  module.def("scale_guard", scale_guard);
   module.def("poison_scratch", poison_scratch);
 }
 

@@ -1,6 +1,7 @@
 // The short cut: a whole pass on unchecked arguments. It takes CPU operands of rank 4 that
-// need no broadcasting, with at most a mask, a bias, causality and a scale. Anything else gives
-// None, and Python then checks the arguments and words the errors. For binding.cpp alone.
+// need no broadcasting, with at most a mask, a bias, causality, a scale and a precision. Anything
+// else gives None, and Python then checks the arguments and words the errors. For binding.cpp
+// alone.
 #pragma once
 
 #include <algorithm>
@@ -38,8 +39,19 @@ bool read_per_score(py::handle tensor, const Problem& problem, View& view) {
          (read_plain(tensor, 0, view) && std::equal(scores, scores + 4, view.size, fits));
 }
 
-// Of the forward pass, and then those that the backward pass adds.
+std::optional<Precision> precision_named(PyObject* name) {
+  constexpr std::pair<const char*, Precision> kNames[] = {
+      {"highest", Precision::kHighest}, {"high", Precision::kHigh}, {"low", Precision::kLow}};
+  for (const auto& [each, precision] : kNames) {
+    if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, each) == 0)
+      return precision;
+  }
+  return {};
+}
+
+// Of both passes, and then those that each adds.
 enum Argument { kQuery, kKey, kValue, kMask, kBias, kCausal, kQueryOffset, kScale };
+enum ForwardArgument { kPrecision = kScale + 1 };
 enum BackwardArgument { kOutput = kScale + 1, kSavedStatistics, kOutputGrad };
 
 std::optional<Problem> simple_problem(PyObject* const* given) {
@@ -80,8 +92,10 @@ py::object empty_operand_like(PyObject* operand, View& view) {
 
 // The output; or, if an operand needs a gradient, the output and the statistics.
 py::object forward_if_simple(PyObject* const* given) {
-  const std::optional<Problem> problem = simple_problem(given);
-  if (!problem) return py::none();
+  std::optional<Problem> problem = simple_problem(given);
+  const std::optional<Precision> precision = precision_named(given[kPrecision]);
+  if (!problem || !precision) return py::none();
+  problem->precision = *precision;
   const bool records = owned(PyObject_CallNoArgs(is_grad_enabled)).ptr() == Py_True;
   const auto is_learned = [&](Argument n) {
     return records && given[n] != Py_None && is_true(given[n], requires_grad_name);
@@ -155,7 +169,7 @@ PyMethodDef method(const char* name, Function function) {
   return {name, reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL, nullptr};
 }
 
-PyMethodDef short_cuts[] = {method("forward_if_simple", &call<forward_if_simple, kScale>),
+PyMethodDef short_cuts[] = {method("forward_if_simple", &call<forward_if_simple, kPrecision>),
                             method("backward_if_simple", &call<backward_if_simple, kOutputGrad>),
                             {}};
 

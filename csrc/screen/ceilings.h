@@ -21,14 +21,11 @@ namespace {
 constexpr std::int16_t kHidden = -32768;  // in place of a ceiling; every visible key's is above it
 constexpr int kTileVectors = kTile / kShortLanes;
 
-// Steps and scales between these keep every product clear of overflow and of flushing to zero.
-inline bool is_moderate(double size) { return size >= 0x1p-30 && size <= 0x1p30; }
-
 class Ceilings {
  public:
   Ceilings(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        words_(words_for(problem.features())),
+        words_(words_for<ByteForm>(problem.features())),
         // Two halves in each run; the sums then take 14 bits, which leaves one for the margin.
         shift_(kHalfSumBits + past_highest_bit(2 * ceil_div(words_, kRunWords) - 1) - 14),
         keys_(problem, scratch),

@@ -3,23 +3,10 @@
 
 #include <utility>
 
-#include "kernel/operands.h"
-#include "simd/bytes.h"
+#include "rounded/lanes.h"
 
 namespace fasterattn {
 namespace {
-
-constexpr int kWordFeatures = 4;
-// Features are summed in runs. Half of a run's features, the first or the second pair of each word,
-// have a norm below 2^(kHalfSumBits / 2), so by Cauchy-Schwarz their sum of products fits as many
-// bits and a sign. kHalfNorm leaves room for what rounding may add to it, sqrt(32) / 2.
-constexpr int kRunWords = 16;
-constexpr int kHalfSumBits = kHasShortSums ? 15 : 17;
-constexpr float kHalfNorm = kHasShortSums ? 178 : 359;
-// Keeps the reciprocal finite, for a row of zeros.
-constexpr float kLeastStep = 0x1p-40f;
-
-constexpr Index words_for(Index width) { return ceil_div(width, kWordFeatures); }
 
 // The largest of each over some rows. The last two are Euclidean lengths, in steps.
 struct Extent {
@@ -32,61 +19,18 @@ struct Extent {
   }
 };
 
-// Words lie as transposed keys do: [kTile / kPanel, words, kPanel].
-template <class Word>
-Word* words_from(Word* tile, Index words, Index row) {
-  return tile + row / kPanel * (words * kPanel) + row % kPanel;
-}
-
-// kLanes rows, one to a lane, so that nothing is summed across lanes.
+// kLanes rows, in the terms of Extent.
 struct RoundedLanes {
-  Vec step, squared_norm, squared_error;  // the last is NaN unless the row is finite
+  Vec step, norm, error;  // the last is NaN unless the row is finite
 };
 
-// `feature(n)` is the n-th feature of each row, and zero up to a whole word. Calls
-// `write(word, bytes)` with the signed bytes of each word.
-template <bool kIsQuery, class Feature, class Write>
-RoundedLanes round_lanes(Index words, const Feature& feature, const Write& write) {
-  Vec largest{}, largest_half{};
-  for (Index run = 0; run < words; run += kRunWords) {
-    Vec halves[2] = {};
-    for (Index word = run; word < smaller<Index>(run + kRunWords, words); ++word) {
-      FASTERATTN_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Vec a = feature(word * kWordFeatures + 2 * half);
-        const Vec b = feature(word * kWordFeatures + 2 * half + 1);
-        halves[half] += multiply_add(a, a, b * b);
-        // A pair of at most 128 in all, times key bytes of at most 255, fits an int16.
-        const bool by_pair = kIsQuery && kHasShortSums;
-        largest = larger(
-            largest, by_pair ? magnitude(a) + magnitude(b) : larger(magnitude(a), magnitude(b)));
-      }
-    }
-    largest_half = larger(largest_half, larger(halves[0], halves[1]));
-  }
-  const Vec half_norm = from_lanes<Vec>([&](int n) { return __builtin_sqrtf(largest_half[n]); });
-  RoundedLanes lanes{
-      larger(larger(largest / 127, half_norm / kHalfNorm), splat(kLeastStep)), {}, {}};
-
-  // Adding this rounds to a whole number, and leaves that in the lowest bits.
-  constexpr float kRounder = 0x1.8p23f;
-  const Vec to_steps = 1 / lanes.step;
-  for (Index word = 0; word < words; ++word) {
-    Words bytes{};
-    Vec norm{}, error{};
-    FASTERATTN_UNROLL
-    for (int n = 0; n < kWordFeatures; ++n) {
-      const Vec exact = feature(word * kWordFeatures + n) * to_steps, rounded = exact + kRounder;
-      const Vec lost = exact - (rounded - kRounder);
-      norm = multiply_add(exact, exact, norm);
-      error = multiply_add(lost, lost, error);
-      bytes |= (bit_cast<Words>(rounded) & 0xff) << 8 * n;
-    }
-    lanes.squared_norm += norm;
-    lanes.squared_error += error;
-    write(word, bytes);
-  }
-  return lanes;
+// The arguments are those of `round_lanes`.
+template <bool kIsQuery, class Feature>
+RoundedLanes round_to_bytes(Index width, const Feature& feature, std::uint32_t* to,
+                            std::uint32_t* first_sums = nullptr) {
+  const LaneSteps steps = find_steps<kIsQuery>(width, feature);
+  const Vec error = round_lanes<ByteForm, kIsQuery>(width, feature, steps.of_bytes, to, first_sums);
+  return {steps.of_bytes, square_root(steps.squared_norm) / steps.of_bytes, square_root(error)};
 }
 
 // One sequence's keys for one head, less a centre, which changes no ranking and shrinks the steps.
@@ -95,7 +39,7 @@ class RoundedKeys {
  public:
   RoundedKeys(const Problem& problem, Scratch& scratch)
       : key_(problem.key),
-        words_(words_for(problem.features())),
+        words_(words_for<ByteForm>(problem.features())),
         columns_(ceil_div(problem.keys(), kTile)),
         centre_(scratch.take<float>(padded(problem.features()))),
         transposed_(scratch.take<float>(padded(problem.features()) * kTile)),
@@ -123,16 +67,12 @@ class RoundedKeys {
       // Past the last key, any will do.
       const Matrix from = from_key(transposed_, keys.width, first < keys.count ? first : 0);
       std::uint32_t* const to = words_from(bytes_ + column * words_ * kTile, words_, first);
-      const RoundedLanes lanes = round_lanes<false>(
-          words_, [&](Index n) { return load(from[n]) - centre_[n]; },
-          [&](Index word, Words bytes) {
-            store_words(to + word * kPanel, bytes ^ kKeyOffset * 0x01010101);
-          });
+      const RoundedLanes lanes = round_to_bytes<false>(
+          keys.width, [&](Index n) { return load(from[n]) - centre_[n]; }, to);
       store(steps_ + column * kTile + first, lanes.step);
-      const bool is_finite = !not_below(lanes.squared_error, splat(kInfinity));
-      extent.include({is_finite ? reduce<Max>(lanes.step) : kInfinity,
-                      __builtin_sqrtf(reduce<Max>(lanes.squared_norm)),
-                      __builtin_sqrtf(reduce<Max>(lanes.squared_error))});
+      const bool is_finite = !not_below(lanes.error, splat(kInfinity));
+      extent.include({is_finite ? reduce<Max>(lanes.step) : kInfinity, reduce<Max>(lanes.norm),
+                      reduce<Max>(lanes.error)});
     }
     return extent;
   }
@@ -172,7 +112,7 @@ class RoundedQueries {
  public:
   RoundedQueries(const Problem& problem, Scratch& scratch)
       : problem_(problem),
-        words_(words_for(problem.features())),
+        words_(words_for<ByteForm>(problem.features())),
         rows_(take_matrix(scratch, kTile, problem.features())),
         transposed_(scratch.take<float>(padded(problem.features()) * kTile)),
         bytes_(scratch.take<std::uint32_t>(words_ * kTile)),
@@ -186,19 +126,13 @@ class RoundedQueries {
     for (int first = 0; first < strip.rows(); first += kLanes) {
       const Matrix from = from_key(transposed_, width, first);
       const auto feature = [&](Index n) { return load(from[n]) * sign; };
-      Integers offsets{};
-      const RoundedLanes lanes = round_lanes<true>(words_, feature, [&](Index word, Words bytes) {
-        store_words(words_from(bytes_, words_, first) + word * kPanel, bytes);
-        if (word % kRunWords == 0) offsets = Integers{};
-        offsets = add_products(offsets, Words{} + kKeyOffset * 0x01010101, negated(bytes));
-        store_words(first_sums_ + word / kRunWords * kTile + first, bit_cast<Words>(offsets));
-      });
+      const RoundedLanes lanes = round_to_bytes<true>(
+          width, feature, words_from(bytes_, words_, first), first_sums_ + first);
       Vec dot{};
       for (Index n = 0; n < width; ++n) dot = multiply_add(feature(n), splat(centre[n]), dot);
       store(dots_with_centre_ + first, dot);
       for (int n = 0; n < kLanes; ++n) {
-        extents_[first + n] = {lanes.step[n], __builtin_sqrtf(lanes.squared_norm[n]),
-                               __builtin_sqrtf(lanes.squared_error[n])};
+        extents_[first + n] = {lanes.step[n], lanes.norm[n], lanes.error[n]};
       }
     }
   }
@@ -210,11 +144,6 @@ class RoundedQueries {
   float dot_with_centre(int r) const { return dots_with_centre_[r]; }
 
  private:
-  static Words negated(Words bytes) {
-    typedef std::uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
-    return bit_cast<Words>(-bit_cast<Bytes>(bytes));
-  }
-
   const Problem& problem_;
   const Index words_;
   const Matrix rows_;

@@ -1,4 +1,4 @@
-// The 8-bit products and 16-bit lanes of the top-k screen, for the instruction sets that have one.
+// Products of 8-bit integers, and the 16-bit lanes of the top-k screen.
 #pragma once
 
 #include "simd/vector.h"
@@ -24,6 +24,9 @@ typedef std::int16_t Shorts __attribute__((vector_size(kVectorBytes), may_alias)
 #if defined(FASTERATTN_AVX512)
 
 constexpr std::uint32_t kKeyOffset = 128;
+
+#if defined(__AVX512VNNI__)
+
 constexpr bool kHasShortSums = false;
 
 FASTERATTN_INLINE Integers add_products(Integers sums, Words keys, Words query) {
@@ -33,6 +36,23 @@ FASTERATTN_INLINE Integers add_products(Integers sums, Words keys, Words query) 
 }
 
 FASTERATTN_INLINE Integers whole_sums(Integers sums) { return sums; }
+
+#else
+
+constexpr bool kHasShortSums = true;  // as for AVX2
+
+FASTERATTN_INLINE Integers add_products(Integers sums, Words keys, Words query) {
+  const __m512i pairs = _mm512_maddubs_epi16(bit_cast<__m512i>(keys), bit_cast<__m512i>(query));
+  sums = bit_cast<Integers>(_mm512_add_epi16(bit_cast<__m512i>(sums), pairs));
+  asm("" : "+v"(sums));
+  return sums;
+}
+
+FASTERATTN_INLINE Integers whole_sums(Integers sums) {
+  return bit_cast<Integers>(_mm512_madd_epi16(bit_cast<__m512i>(sums), _mm512_set1_epi16(1)));
+}
+
+#endif
 
 FASTERATTN_INLINE Shorts narrow(Integers a, Integers b) {
   const __m512i by_fours = _mm512_packs_epi32(bit_cast<__m512i>(a), bit_cast<__m512i>(b));

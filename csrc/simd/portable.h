@@ -24,7 +24,8 @@ FASTERATTN_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
-// For x <= 0 or NaN. Here `whole` is the power itself, and exactly 0 where that would be subnormal.
+// For x <= 80 or NaN. Here `whole` is the power itself, and exactly 0 where that would be
+// subnormal.
 template <class V>
 FASTERATTN_INLINE SplitExponent split_exponent(V x) {
   constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;

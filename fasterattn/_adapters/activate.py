@@ -9,7 +9,7 @@ from torch.nn import attention as torch_attention
 from fasterattn._adapters import redirection
 from fasterattn._adapters.redirection import Choice
 from fasterattn._core import torch_internals
-from fasterattn._core.settings import EXACT, Settings
+from fasterattn._core.settings import EXACT, Precision, Settings
 
 _NAME = "fasterattn"
 
@@ -18,20 +18,23 @@ _of_process: list[Choice] = []  # all exact
 _undo = contextlib.ExitStack()
 
 
-def activate(*, top_k: int | None = None) -> contextlib.AbstractContextManager[None]:
+def activate(
+    *, top_k: int | None = None, precision: Precision = "highest"
+) -> contextlib.AbstractContextManager[None]:
     """Runs `torch.nn.functional.scaled_dot_product_attention` on fasterattn.
 
     It takes effect at once, however the function was imported, and turns off the fused fast path
     of torch's Transformer modules, which would go round it. With no argument it changes no result,
-    and holds for the whole process. With `top_k` it holds for the calling thread, as autocast does.
+    and holds for the whole process. With one it holds for the calling thread, as autocast does.
 
     Args:
         top_k: Keep each query's k best keys, ties included; None keeps all.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
 
     Returns:
         A context manager, whose exit restores the state before this call.
     """
-    return _Activation(Settings(top_k).checked())
+    return _Activation(Settings(top_k, precision).checked())
 
 
 def deactivate() -> None:

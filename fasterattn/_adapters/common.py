@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fasterattn._core import checks, hidden
 from fasterattn._core.eager import is_readable
+from fasterattn._core.settings import HIGHEST, checked_precision
 from fasterattn._core.torch_internals import assert_on_device
 from fasterattn._functional.attention import attention, attention_weights
 from fasterattn._functional.normalise import autocast
@@ -23,6 +24,7 @@ def attend(
     """The output and, if they are needed, the very weights that made it, after dropout."""
     if not need_weights:
         return attention(query, key, value, dropout_p=dropout_p, **options), None
+    checked_precision(options.pop("precision", HIGHEST))  # weights are always exact
     weights = attention_weights(query, key, **options)
     _check_value(value, weights)
     if dropout_p != 0.0:

@@ -130,7 +130,7 @@ def _kernel(query: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
 
 
 def _refuse_fast_path() -> None:
-    if _unseen_settings() != EXACT:
+    if _unseen_settings().top_k is not None:
         raise ValueError(
             "torch's MultiheadAttention does not call scaled_dot_product_attention on its fused "
             "fast path, so it would ignore the top_k of fasterattn.activate; run it unscripted"

@@ -11,7 +11,7 @@ from fasterattn._adapters.jagged import jagged_attention
 from fasterattn._core import checks
 from fasterattn._core.errors import ArgumentError
 from fasterattn._core.fx import REFUSALS, recorded
-from fasterattn._core.settings import EXACT, Settings
+from fasterattn._core.settings import EXACT, HIGHEST, Precision, Settings
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.attention import attention
@@ -33,8 +33,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Tensor:
-    """torch's function of this name, with its arguments and results, plus `top_k`.
+    """torch's function of this name, with its arguments and results, plus `top_k` and `precision`.
 
     Args:
         query: `[..., H, L, E]`, or a jagged nested tensor.
@@ -47,8 +48,9 @@ def scaled_dot_product_attention(
         scale: Multiplies the dot products; `1 / sqrt(E)` by default.
         enable_gqa: Let `Hk` and `Hv` be any divisors of `H`.
         top_k: Keep the visible keys that score at least the k-th largest score, ties included.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
     """
-    settings = Settings(top_k=top_k) if top_k is not None else EXACT
+    settings = EXACT if top_k is None and precision is HIGHEST else Settings(top_k, precision)
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     try:
         return run(*given, settings=settings, backend=None)
@@ -74,9 +76,11 @@ def run(
     """`scaled_dot_product_attention` on a chosen backend."""
     added_batch = False
     if _have_equal_heads(query, key, value):
-        is_simple = attn_mask is backend is None and settings is EXACT and type(dropout_p) is float
+        is_simple = attn_mask is backend is settings.top_k is None and type(dropout_p) is float
         if is_simple and not dropout_p:
-            output = short_cut.attention(query, key, value, None, None, is_causal, 0, scale)
+            output = short_cut.attention(
+                query, key, value, None, None, is_causal, 0, scale, settings.precision
+            )
             if output is not None:
                 return output
     else:

@@ -99,6 +99,9 @@ class Problem(NamedTuple):
     page_table: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
     key_ranges: Annotated[Tensor | None, _BY_PLACE | Role.READS_BATCH_INDEX] = None
 
+    # "high" or "low": a permission to round, which only a forward pass for inference may use.
+    precision: Annotated[str | None, Role.BOOKKEEPING | Role.TORCH_SDPA] = None
+
     @property
     def score_scale(self) -> float:
         return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale

@@ -130,13 +130,17 @@ def number_of(node: Any) -> int:
     return node._sequence_nr()
 
 
+def is_in_function_forward() -> bool:
+    """Whether an autograd function's `forward` is running, which turns forward mode off."""
+    return not (_is_forward_mode_enabled() or torch.is_inference_mode_enabled())
+
+
 def functions_in_forward() -> list[Any]:
     """The nodes of the autograd functions whose `forward` is running.
 
-    torch tells only that there are some, by turning forward mode off. Each node is the `ctx` of a
-    frame that `Function.apply` has called, perhaps through a decorator.
+    Each is the `ctx` of a frame that `Function.apply` has called, perhaps through a decorator.
     """
-    if _is_forward_mode_enabled() or torch.is_inference_mode_enabled():
+    if not is_in_function_forward():
         return []
     nodes, called, frame = [], [], inspect.currentframe()
     while frame := frame and frame.f_back:

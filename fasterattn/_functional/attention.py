@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fasterattn._core import checks
 from fasterattn._core.fx import REFUSALS, leaf, recorded
+from fasterattn._core.settings import Precision
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional import routes
 from fasterattn._functional.normalise import Packing
@@ -29,6 +30,7 @@ class AttentionOptions(TypedDict, total=False):
     window: Window | None
     query_offset: int | None
     top_k: int | None
+    precision: Precision
     indices: Tensor | None
     index_block_size: int
     scale: float | None
@@ -77,6 +79,7 @@ def attention(
     window: Window | None = None,
     query_offset: int | None = None,
     top_k: int | None = None,
+    precision: Precision = "highest",
     indices: Tensor | None = None,
     index_block_size: int = 1,
     scale: float | None = None,
@@ -101,6 +104,8 @@ def attention(
         query_offset: The position of the first query among the keys. Needed when `L != S` and
             positions matter: 0 aligns top-left, `S - L` bottom-right.
         top_k: Keep the visible keys that score at least the k-th largest score, ties included.
+        precision: `"high"` or `"low"` lets inference round to integers, with an error of at most
+            2e-3 or 6e-2 of the norm of each head's output.
         indices: int32 or int64 `[..., H or Hkv or 1, L, n]`. Hide the keys that a row does not
             list. Any order, no repeats; -1 is padding.
         index_block_size: With a size `b`, the entry `i` lists the keys `i * b` to `i * b + b - 1`.
@@ -123,14 +128,16 @@ def attention(
         and (type(dropout_p) is float and dropout_p == 0)
         and (type(index_block_size) is int and index_block_size == 1)
     ):
-        output = short_cut.attention(query, key, value, mask, bias, causal, query_offset, scale)
+        output = short_cut.attention(
+            query, key, value, mask, bias, causal, query_offset, scale, precision
+        )
         if output is not None:
             return output
     options = {
         "mask": mask, "bias": bias, "causal": causal, "window": window,
         "query_offset": query_offset, "top_k": top_k, "scale": scale, "softcap": softcap,
         "alibi_slopes": alibi_slopes, "sinks": sinks, "dropout_p": dropout_p,
-        "indices": indices, "index_block_size": index_block_size,
+        "indices": indices, "index_block_size": index_block_size, "precision": precision,
     }  # fmt: skip
     try:
         if return_lse is False or not checks.flag("return_lse", return_lse):
@@ -157,6 +164,7 @@ def varlen_attention(
     causal: bool = False,
     window: Window | None = None,
     top_k: int | None = None,
+    precision: Precision = "highest",
     scale: float | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
@@ -193,6 +201,7 @@ def varlen_attention(
     options = {
         "causal": causal, "window": window, "top_k": top_k, "scale": scale, "softcap": softcap,
         "alibi_slopes": alibi_slopes, "sinks": sinks, "dropout_p": dropout_p,
+        "precision": precision,
         "packing": Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
     }  # fmt: skip
     wanted = routes.OUTPUT_AND_LSE if checks.flag("return_lse", return_lse) else routes.OUTPUT

@@ -8,6 +8,7 @@ from torch import Tensor
 from fasterattn._core import checks
 from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
 from fasterattn._core.problem import Problem
+from fasterattn._core.settings import HIGHEST, Precision, checked_precision
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.row_selection import select_rows
@@ -49,6 +50,7 @@ def describe(
     window: tuple[int | None, int | None] | None = None,
     query_offset: int | None = None,
     top_k: int | None = None,
+    precision: Precision = HIGHEST,
     indices: Tensor | None = None,
     index_block_size: int = 1,
     scale: float | None = None,
@@ -100,6 +102,8 @@ def describe(
         None if softcap is None else checks.positive("softcap", softcap),
         0.0 if seed is None else dropout_p,
     )
+    if precision is not HIGHEST and (precision := checked_precision(precision)) != HIGHEST:
+        problem = problem._replace(precision=precision)
     if sparse is not None:
         problem = _with_tiles(problem, sparse)
     if indices is not None or type(index_block_size) is not int or index_block_size != 1:

@@ -15,6 +15,7 @@ from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem
 from fasterattn._core.torch_internals import (
     is_exporting_to_onnx,
+    is_in_function_forward,
     is_profiling,
     is_unobserved,
     run_while_tracing,
@@ -115,6 +116,9 @@ def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) 
     if backend == "sdpa":
         return [sdpa.attention(problem)]
 
+    # Gradients are off in a reentrant checkpoint's first run, yet will rest on its results.
+    if problem.precision and not torch.compiler.is_compiling() and is_in_function_forward():
+        problem = problem.without("precision")
     is_learned = autograd.is_learned(problem)
     # `torch.jit.trace` demands the same graph when it traces again without gradients.
     is_top_k = problem.top_k is not None and wanted.operator is library.attention
@@ -125,7 +129,8 @@ def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) 
     if is_direct:
         return wanted.inference(backend, problem)[: wanted.results]
     flops.tell_counters()
-    if wanted.beyond_output is None and not is_learned and _is_only_for_now():
+    # Only this operator rounds. It gives way to the other whenever gradients are needed.
+    if wanted is OUTPUT and (problem.precision or (not is_learned and _is_only_for_now())):
         return [library.inference(backend, *problem)]
     return wanted.operator(backend, *problem)[: wanted.results]
 

@@ -33,6 +33,7 @@ _SCHEMA_TYPES = {
     int | None: "SymInt?",
     float: "float",
     float | None: "float?",
+    str | None: "str?",
 }
 _FIELDS = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in FIELD_TYPES.items()]
 _REQUIRED = Problem._fields.index("max_keys") + 1

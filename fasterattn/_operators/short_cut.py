@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.problem import Problem, Saved
+from fasterattn._core.settings import HIGHEST
 from fasterattn._core.torch_internals import (
     SingleLevelFunction,
+    is_in_function_forward,
     is_profiling,
     is_unobserved,
     may_autocast,
@@ -20,12 +22,22 @@ from fasterattn.backends import cpu
 
 
 def attention(
-    query: Any, key: Any, value: Any, mask: Any, bias: Any, causal: Any, offset: Any, scale: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    bias: Any,
+    causal: Any,
+    offset: Any,
+    scale: Any,
+    precision: Any,
 ) -> Tensor | None:
     """The output of a call with no other option; None if its arguments need a closer look."""
     if not is_unobserved() or may_autocast() or is_profiling():
         return None
-    result = cpu.forward_if_simple(query, key, value, mask, bias, causal, offset, scale)
+    if precision is not HIGHEST and is_in_function_forward():
+        return None
+    result = cpu.forward_if_simple(query, key, value, mask, bias, causal, offset, scale, precision)
     if not isinstance(result, tuple):
         return result
     return _attach(query, key, value, (*result, mask, bias, (causal, offset, scale)))

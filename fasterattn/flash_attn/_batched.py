@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fasterattn._core.fx import leaf
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 from fasterattn._functional.attention import attention
 from fasterattn.flash_attn import _arguments
 from fasterattn.flash_attn._arguments import BATCHED, score_options, training_options
@@ -26,6 +26,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """Attention in FlashAttention's layout. The last query is at the position of the last key.
 
@@ -42,13 +43,14 @@ def flash_attn_func(
         deterministic: Has no effect, as the gradients always are.
         return_attn_probs: Also return the lse, and an empty tensor. Not with dropout.
         top_k: Keep only each query's best keys, as `fasterattn.attention` does.
+        precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
 
     Returns:
         The output `[B, L, H, Ev]`; or that, the lse `[B, H, L]` and an empty tensor. A query that
         sees no key gives zeros, and an lse of `+inf`.
     """
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     return _attend(q, k, v, ("k", "v"), options)
@@ -68,10 +70,11 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """`flash_attn_func` with the keys and values in one tensor, `[B, S, 2, Hkv, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, BATCHED)
@@ -91,10 +94,11 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """`flash_attn_func` with the queries, keys and values in one tensor, `[B, L, 3, H, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, BATCHED)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fasterattn._core import checks
 from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 from fasterattn._functional.normalise import Cache, describe
 from fasterattn._operators.forward_only import refusing_gradients
 from fasterattn.flash_attn import _arguments, _pages, _rotary, _step
@@ -38,6 +38,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """Appends `k` and `v` to the caches in place, then attends to each sequence's keys there.
 
@@ -65,7 +66,7 @@ def flash_attn_with_kvcache(
         The output `[B, L, H, Ev]`; or that and the lse `[B, H, L]`.
     """
     options = _arguments.score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     checks.integer("num_splits", num_splits, 0)
     interleaved = checks.flag("rotary_interleaved", rotary_interleaved)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fasterattn._core import checks
 from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
-from fasterattn._core.settings import Settings
+from fasterattn._core.settings import Precision, Settings
 from fasterattn._functional.attention import varlen_attention
 from fasterattn._functional.normalise import Cache, Packing, describe
 from fasterattn._operators.forward_only import refusing_gradients
@@ -36,6 +36,7 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """`flash_attn_func` within each sequence of a packed batch.
 
@@ -57,7 +58,7 @@ def flash_attn_varlen_func(
         tensor.
     """
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -84,10 +85,11 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """`flash_attn_varlen_func` with the keys and values in one tensor, `[tokens, 2, Hkv, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, PACKED)
@@ -110,10 +112,11 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     top_k: int | None = None,
+    precision: Precision = "highest",
 ) -> Any:
     """`flash_attn_varlen_func` with all three operands in one tensor, `[tokens, 3, H, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, PACKED)

@@ -1,8 +1,9 @@
 """A model's settings as an entry of its config, which `save_pretrained` stores:
 
-    "fasterattn": {"top_k": 64, "parts": {"model.layers.0": {"top_k": null}}}
+    "fasterattn": {"top_k": null, "precision": "low", "parts": {"model.layers.0": {"top_k": 64}}}
 
-A part is a module, with all within it. A model with default settings has no such entry.
+A part is a module, with all within it. A setting that is left out has its default, and a model with
+only those has no such entry.
 """
 
 from collections.abc import Iterator

@@ -40,7 +40,7 @@ def test_every_differentiable_field_gets_a_gradient():
 def test_no_keyword_is_ignored(name):
     """On arguments that would otherwise take the short cut."""
     inputs = operands(5)
-    assert short_cut.attention(*inputs, None, None, False, None, None).any()
+    assert short_cut.attention(*inputs, None, None, False, None, None, "highest").any()
     with pytest.raises((TypeError, ValueError), match=name):
         fasterattn.attention(*inputs, **{name: "nonsense"})
 

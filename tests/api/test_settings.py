@@ -8,7 +8,7 @@ import fasterattn
 from fasterattn import flash_attn, layers
 from fasterattn._core.settings import Settings
 
-OTHER_VALUES = Settings(top_k=2)
+OTHER_VALUES = Settings(top_k=2, precision="low")
 X, STARTS = torch.randn(2, 6, 6, 8), torch.tensor([0, 6])
 STACKED, OFFSETS = torch.randn(2, 6, 3, 2, 8), (STARTS, STARTS, 6, 6)
 

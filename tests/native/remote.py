@@ -38,7 +38,7 @@ class Server:
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.names = self.process.stdout.readline().decode().split()
         self.screened = self.process.stdout.readline().decode().split()
-        self.chosen, self.calls, self.screen_margin = 0, 0, 1.0
+        self.chosen, self.calls, self.screen_margin, self.leniency = 0, 0, 1.0, 1.0
 
     def instruction_sets(self):
         return self.names
@@ -54,6 +54,9 @@ class Server:
 
     def scale_screen_margin(self, factor):
         self.screen_margin = factor
+
+    def scale_guard(self, factor):
+        self.leniency = factor
 
     def top_k_indices(self, problem, indices, statistics, threads):
         self.call(b"t", problem, [], [indices, statistics])
@@ -97,9 +100,10 @@ class Server:
             top_k *= top_k < problem.key.shape[2]
         seed = 0 if problem.seed is None else int(problem.seed)
         return struct.pack(
-            "8q4d", self.chosen, THREADS, *sides, problem.query_offset, top_k,
-            problem.index_block_size or 0, seed,
+            "9q5d", self.chosen, THREADS, *sides, problem.query_offset, top_k,
+            problem.index_block_size or 0, seed, [None, "high", "low"].index(problem.precision),
             problem.score_scale, problem.softcap or 0, problem.dropout_p, self.screen_margin,
+            self.leniency,
         )  # fmt: skip
 
 

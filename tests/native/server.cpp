@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "dispatch.h"
+#include "plan/guard.h"
 #include "runtime/scratch.h"
 
 namespace fasterattn {
@@ -32,11 +33,13 @@ void serve_call(int entry) {
   Problem problem;
   Results results;
   Gradients gradients;
-  Index instruction_set, threads;
-  double screen_margin;
+  Index instruction_set, threads, precision;
+  double screen_margin, leniency;
   receive(instruction_set, threads, problem.left, problem.right, problem.query_offset,
-          problem.top_k, problem.index_block_size, problem.seed, problem.scale, problem.softcap,
-          problem.dropout_p, screen_margin);
+          problem.top_k, problem.index_block_size, problem.seed, precision, problem.scale,
+          problem.softcap, problem.dropout_p, screen_margin, leniency);
+  problem.precision = static_cast<Precision>(precision);
+  scale_guard(static_cast<float>(leniency));
   scale_screen_margin(static_cast<float>(screen_margin));
   problem.threads = static_cast<int>(threads);
   set_instruction_set(instruction_sets().at(instruction_set));

@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 
 SOURCES = Path(__file__).resolve().parents[2] / "csrc"
-# What each folder or loose file may include, besides itself. Only screen/ and kernel/ may include
-# simd/, since nothing else is compiled for each instruction set.
+# What each folder or loose file may include, besides itself. Only the folders that are compiled for
+# each instruction set may include simd/.
 BELOW = {
     "python": {"dispatch", "runtime", "problem"},
     "dispatch": {"kernel/entry_points.h", "plan", "runtime", "problem"},
-    "screen": {"kernel", "simd"},
+    "screen": {"rounded", "kernel", "simd"},
+    "rounded": {"kernel", "simd", "plan"},
     "kernel": {"simd", "plan", "runtime", "problem"},
     "plan": {"runtime", "problem"},
     "simd": {"problem"},

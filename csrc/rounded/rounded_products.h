@@ -1,0 +1,206 @@
+// What the dense pass does with a tile under a tolerance: the cheapest products that the guard's
+// budget allows, which are of bytes, of 16-bit integers or of floats.
+#pragma once
+
+#include <optional>
+
+#include "kernel/float_products.h"
+#include "plan/guard.h"
+#include "rounded/row_errors.h"
+#include "rounded/witness.h"
+
+namespace fasterattn {
+namespace {
+
+template <class Exp>
+class RoundedProducts : public FloatProducts {
+ public:
+  RoundedProducts(const Problem& problem, BlockShape shape, Scratch& scratch,
+                  Prefetcher& prefetcher, const Guard& guard)
+      : FloatProducts(problem, shape, scratch, prefetcher),
+        guard_(guard),
+        scale_(static_cast<float>(problem.scale)),
+        query_centres_(take_matrix(scratch, shape.strips, problem.features())),
+        key_terms_(take_matrix(scratch, shape.strips, kTile)),
+        keys_(scratch, problem.features(), take_matrix(scratch, 1, problem.features()).data),
+        rounded_values_(scratch, problem.value_features()) {
+    for (int s = 0; s < shape.strips; ++s) {
+      strips_[s].transposed = scratch.take<float>(padded(problem.features()) * kTile);
+      strips_[s].queries = {scratch, problem.features(), query_centres_[s]};
+      strips_[s].witness = {scratch, problem.value_features()};
+    }
+  }
+
+  void start(Block& block) {
+    const auto is_done = [&](const Strip& strip) { return !guard_.is_pending(strip); };
+    block.count = static_cast<int>(
+        std::remove_if(block.strips, block.strips + block.count, is_done) - block.strips);
+    FloatProducts::start(block);
+    strip_count_ = block.count;
+    for (int s = 0; s < block.count; ++s) {
+      StripState& state = strips_[s];
+      state.budget = guard_.budget(block.strips[s]);
+      state.has_rounded = false;
+      if (state.budget == 0) {
+        fill(query_centres_[s], problem_.features(), 0);
+        continue;
+      }
+      const KeyRows rows = as_key_rows(queries(s), block.strips[s].rows(), problem_.features());
+      transpose_keys<float>(rows, state.transposed);
+      state.queries.measure(rows, state.transposed);
+    }
+  }
+
+  void enter(const Block& block, Index column) {
+    FloatProducts::enter(block, column);
+    are_keys_measured_ = false;
+    are_values_rounded_.reset();
+  }
+
+  void add(int s, const Strip& strip, const VisibleTile& tile, TileBits& bits,
+           const RunningSoftmax& softmax) {
+    StripState& state = strips_[s];
+    const auto add_in = [&](auto form) {
+      if (!is_within_budget<decltype(form)>(state) || !round_values()) return false;
+      if (!std::exchange(state.has_rounded, true)) {
+        state.errors.reset();
+        state.witness.start(strip, softmax);
+      }
+      add_rounded<decltype(form)>(s, strip, tile, bits, softmax);
+      return true;
+    };
+    const bool is_rounded = state.budget > 0 && is_dense_enough(bits) &&
+                            (add_in(ByteForm{}) || (WideForm::kCount > 1 && add_in(WideForm{})));
+    if (state.has_rounded && state.witness.is_present()) {
+      TileBits few = bits;
+      few.count = state.witness.strip().rows();
+      FloatProducts::add(s, state.witness.strip(), tile, few, state.witness.softmax());
+    }
+    if (!is_rounded) FloatProducts::add(s, strip, tile, bits, softmax);
+  }
+
+  void finish(int s, const Strip& strip, const RunningSoftmax& softmax) {
+    const StripState& state = strips_[s];
+    if (state.budget == 0) return;
+    guard_.report(
+        strip, weigh_evidence(problem_, strip, softmax, state.has_rounded ? &state.errors : nullptr,
+                              state.witness));
+  }
+
+ private:
+  struct StripState {
+    float budget;
+    float* transposed;
+    CentredTile<true> queries;
+    bool has_rounded;  // any tile; the next two begin with the first
+    RowErrors errors;
+    Witness witness;
+  };
+
+  // Products of floats skip the ends of rows that the bits hide, as under a causal mask.
+  static bool is_dense_enough(const TileBits& bits) {
+    constexpr int kLeastKeys = kTile * 5 / 8;
+    if (bits.full) return true;
+    int pairs = 0;
+    for (const RowGroups::Group& group : RowGroups(bits)) {
+      pairs += group.rows * (group.end_key - group.first_key);
+    }
+    return pairs >= kLeastKeys * bits.count;
+  }
+
+  // False too if a query or a key is not finite.
+  template <class Form>
+  bool is_within_budget(const StripState& state) {
+    if (!std::exchange(are_keys_measured_, true)) {
+      keys_.measure(scorer_.keys().keys(), scorer_.keys().transposed());
+    }
+    const TileSizes &query = state.queries.sizes(), &key = keys_.sizes();
+    // Floats round too, and otherwise than in the exact pass. That counts under huge centres.
+    constexpr float kOfFloats = 0x1p-21f;
+    const float of_floats = (query.norm + query.centre) * (scale_ * kOfFloats) *
+                            (key.norm + key.centre) * (scale_ * kOfFloats);
+    const float variance =
+        score_variance(query.step<Form>(), query.norm, key.step<Form>(), key.norm, scale_);
+    return variance + of_floats < state.budget * state.budget;
+  }
+
+  // With them comes the rest of what a column's strips share.
+  bool round_values() {
+    if (!are_values_rounded_) {
+      are_values_rounded_ = rounded_values_.round(values_.rows(), keys_.count());
+      TileBits every;
+      every.count = strip_count_;
+      every.full = true;
+      dot_with_keys(query_centres_, scorer_.keys(), every, scale_, key_terms_, prefetcher_);
+    }
+    return *are_values_rounded_;
+  }
+
+  template <class Form>
+  void add_rounded(int s, const Strip& strip, const VisibleTile& tile, const TileBits& bits,
+                   const RunningSoftmax& softmax) {
+    CentredTile<true>& queries = strips_[s].queries;
+    ShiftedScores shifted{weights_, {}, bits.count};
+    score<Form>(s, strip, tile, bits, shifted);
+    WeightMoments moments;
+    RoundedSoftmax<Exp>::update(shifted, rounded_values_, softmax, rounded_weights_, moments);
+    const auto variance = [&](int first) {
+      const Vec step = load(queries.steps<Form>() + first);
+      return score_variance(step * step, load(queries.squared_norms() + first),
+                            keys_.sizes().step<Form>(), keys_.sizes().norm, scale_) +
+             Exp::kVariance;
+    };
+    strips_[s].errors.add(bits.count, variance, moments, rounded_weights_, rounded_values_,
+                          softmax);
+    add_rounded_values(rounded_weights_, bits.count, rounded_values_, softmax.sums, prefetcher_);
+  }
+
+  template <class Form>
+  void score(int s, const Strip& strip, const VisibleTile& tile, const TileBits& bits,
+             ShiftedScores& shifted) {
+    const bool is_plain = !scorer_.changes_scores(tile);
+    const float* const log_steps = rounded_values_.log_steps();
+    float* const key_terms = key_terms_[s];
+    for (int at = 0; at < kTile && is_plain; at += kLanes) {
+      store(key_terms + at, load(key_terms + at) + load(log_steps + at));
+    }
+    if (tile.biased) prefetcher_.request_scores(problem_.bias, strip, tile.column);
+    strips_[s].queries.dot_with(keys_.centre(), scale_, shifted.offsets);
+    rounded_scores<Form>(strips_[s].queries, keys_, problem_.features(), scale_, key_terms,
+                         shifted.scores, prefetcher_);
+    if (is_plain) return scorer_.apply_options(strip, tile, bits, shifted.scores);
+
+    // The options need true scores. The steps join only once those are near 0 again, as a huge
+    // bias would swallow them.
+    const auto change_rows = [&](const auto& change) {
+      for (int r = 0; r < bits.count; ++r) {
+        const float offset = shifted.offsets[r];
+        FASTERATTN_UNROLL
+        for (int at = 0; at < kTile; at += kLanes) {
+          store(shifted.scores[r] + at, change(load(shifted.scores[r] + at), offset, at));
+        }
+      }
+    };
+    change_rows([](Vec scores, float offset, int) { return scores + offset; });
+    scorer_.apply_options(strip, tile, bits, shifted.scores);
+    find_peaks(shifted.scores, bits.count, shifted.offsets);
+    change_rows(
+        [&](Vec scores, float peak, int at) { return scores - peak + load(log_steps + at); });
+  }
+
+  const Guard& guard_;
+  const float scale_;
+  const Matrix query_centres_;
+  const Matrix key_terms_;  // of the column, for each strip; see centred_tile.h
+  StripState strips_[kMostStrips];
+  int strip_count_ = 0;
+
+  CentredTile<false> keys_;
+  bool are_keys_measured_ = false;
+  RoundedValues rounded_values_;
+  std::optional<bool> are_values_rounded_;  // none until that is tried
+  RoundedWeights rounded_weights_;
+};
+
+}  // namespace
+}  // namespace fasterattn
