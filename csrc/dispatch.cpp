@@ -116,13 +116,13 @@ RoundedForward rounded_for(const Problem& problem, const Results& results) {
                          !results.statistics && !problem.top_k && !problem.index_block_size &&
                          problem.dropout_p == 0 && is_moderate(std::abs(problem.scale));
   if (!may_round) return nullptr;
-  Sequence longest = sequence_at(problem, 0);
-  if (problem.query_starts) longest.queries = kUnbounded;
-  if (problem.query_starts || problem.cached_keys) longest.keys = kUnbounded;
+  const bool may_repay =
+      problem.query_starts || (problem.cached_keys && problem.queries() > kTile) ||
+      (!problem.cached_keys && repays_rounding(problem, sequence_at(problem, 0)));
   const bool is_paired = set.bfloat16 && dtype == Dtype::kBFloat16;
   const bool is_faster =
       problem.precision == Precision::kLow || (set.has_short_products && !is_paired);
-  return is_faster && repays_rounding(problem, longest) ? set.rounded : nullptr;
+  return is_faster && may_repay ? set.rounded : nullptr;
 }
 
 // Completes the problem, and calls `use` with the kernels for it.

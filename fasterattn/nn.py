@@ -121,8 +121,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if (settings := Settings.of(self)) != EXACT and not has_pre_hook(self, _bar_fast_path):
             raise ValueError(
                 "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
-                f"would ignore its settings; call fasterattn.convert(model, {settings.as_keywords()}) "
-                "again"
+                "would ignore its settings; call "
+                f"fasterattn.convert(model, {settings.as_keywords()}) again"
             )
         return super().merge_masks(*arguments, **keywords)
 

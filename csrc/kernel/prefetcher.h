@@ -76,14 +76,24 @@ class Prefetcher {
 
   // A tile of a tensor that is indexed like the scores.
   void request_scores(const View& tensor, const Strip& strip, Index column) {
-    request(tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head, strip.first_row,
-                      column * kTile),
-            tensor.stride[2], strip.rows_per_head,
-            smaller<Index>(tensor.stride[3], kCacheLine) * kTile);
+    const char* const first = tensor.at(strip.sequence.batch % tensor.size[0], strip.first_head,
+                                        strip.first_row, column * kTile);
+    const Index bytes = smaller<Index>(tensor.stride[3], kCacheLine) * kTile;
+    if (tensor.stride[3] > bytes_of(tensor.dtype)) {
+      return request(first, tensor.stride[2], strip.rows_per_head, bytes);
+    }
+    // Its rows are short and far apart. A processor drops most such prefetches if they come in one
+    // burst, so each register tile fetches only as many scores as it makes.
+    score_rows_ = {reinterpret_cast<std::uintptr_t>(first), tensor.stride[2]};
+    score_rows_left_ = tensor.stride[2] ? strip.rows_per_head : 1;
+    score_row_bytes_ = bytes;
   }
+
+  bool is_idle() const { return next_ == end_ && score_rows_left_ == 0; }
 
   // The next `count` lines to fetch; with nothing queued, one that is in the cache already.
   Lines take(Index count) {
+    if (score_rows_left_ > 0) fetch_score_rows();
     if (next_ == end_) return {reinterpret_cast<std::uintptr_t>(this), 0};
     Request& entry = queue_[next_ % kCapacity];
     const Lines lines{entry.address + entry.done * entry.stride, entry.stride};
@@ -107,7 +117,19 @@ class Prefetcher {
     Index done;
   };
 
+  void fetch_score_rows() {
+    constexpr int kRows = ceil_div(kProductRows * kProductVectors * kLanes, kTile);
+    for (int n = 0; n < kRows && score_rows_left_ > 0; ++n, --score_rows_left_) {
+      for (Index at = 0; at < score_row_bytes_; at += kCacheLine) {
+        Lines{score_rows_.address + at, 0}.fetch_one();
+      }
+      score_rows_.address += score_rows_.stride;
+    }
+  }
+
   const bool worthwhile_;
+  Lines score_rows_{};
+  Index score_rows_left_ = 0, score_row_bytes_ = 0;
   Request queue_[kCapacity];
   unsigned next_ = 0, end_ = 0;
 };

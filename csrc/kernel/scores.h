@@ -141,12 +141,21 @@ class Scorer {
   void add_bias(const Strip& strip, Index column, Matrix scores) const {
     const int keys = strip.sequence.keys_in(column);
     const Index stride = problem_.bias.stride[3];
+    const auto add = [](Real* to, Vec bias) {
+      // A bias of -inf hides the key, even one whose score is NaN.
+      store(to, bias == -kInfinity ? bias : load(to) + bias);
+    };
     strip.for_each_row([&](int r, Index head, Index row) {
       const char* from = problem_.bias.at(strip.sequence.batch, head, row, column * kTile);
+      Real* const to = scores[r];
+      if (keys == kTile && stride == sizeof(T)) {
+        FASTERATTN_UNROLL
+        for (int at = 0; at < kTile; at += kLanes)
+          add(to + at, load(reinterpret_cast<const T*>(from) + at));
+        return;
+      }
       for (int at = 0; at < keys; at += kLanes) {
-        const Vec bias = load_strided<T>(from + at * stride, stride, keys - at);
-        // A bias of -inf hides the key, even one whose score is NaN.
-        store(scores[r] + at, bias == -kInfinity ? bias : load(scores[r] + at) + bias);
+        add(to + at, load_strided<T>(from + at * stride, stride, keys - at));
       }
     });
   }

@@ -1,52 +1,92 @@
 #include "plan/guard.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
+#include <new>
 
 namespace fasterattn {
 namespace {
 
-// Of a head's output: the norm of its error over its own.
-constexpr float kHighTolerance = 2e-3f, kLowTolerance = 6e-2f;
-// Of the tolerance. With scores this good, an output that nothing cancels in is cleared.
-constexpr float kFirstBudget = 0.6f;
-// A second budget is the first divided by this, if 16 bits can meet it.
-constexpr float kSecondDivisor = 16, kLeastBudget = 1e-3f;
+struct Promise {
+  float tolerance;  // of a head's output: the norm of its error over its own
+  // For scores. With the first, an output in which nothing cancels is nearly always cleared.
+  float first_budget, second_budget;
+};
+constexpr Promise kHigh{2e-3f, 9e-4f, 0}, kLow{6e-2f, 3.6e-2f, 2e-3f};
+
 // The exponent in Laurent and Massart's bound on a sum of squared Gaussians. If one row has all the
 // error, it allows for 4.2 deviations.
 constexpr double kSurprise = 6;
+constexpr double kHopelessTolerances = 8;
 
-constexpr Index kLeastQueries = 2 * kTile, kLeastKeys = kTile, kLeastFeatures = 16;
+// Measured with AVX2. The keys are those that an average query sees in whole tiles.
+constexpr Index kLeastQueries = 2 * kTile, kLeastKeys = 120, kLeastFeatures = 16;
 
 std::atomic<float> leniency{1};
+
+const Promise& promise_of(const Problem& problem) {
+  return problem.precision == Precision::kLow ? kLow : kHigh;
+}
+
+float first_budget(const Problem& problem, const Sequence& sequence) {
+  if (!repays_rounding(problem, sequence)) return 0;
+  // Chance counts for more among few rows, and a second pass would cost more than 16 bits do.
+  const auto rows = static_cast<float>(sequence.queries);
+  return promise_of(problem).first_budget * std::sqrt(rows / (rows + kLeastQueries)) * leniency;
+}
 
 }  // namespace
 
 void scale_guard(float factor) { leniency = factor; }
 
 bool repays_rounding(const Problem& problem, const Sequence& sequence) {
-  return sequence.queries >= kLeastQueries && sequence.keys >= kLeastKeys &&
+  const Index middle = sequence.query_offset + sequence.queries / 2;
+  const Index first = middle > problem.left ? middle - problem.left + kTile : 0;
+  const Index end = std::min(sequence.keys, middle + problem.right + 1);
+  // A tensor may well be a causal mask.
+  const bool is_masked = problem.mask || problem.bias || problem.tile_offsets;
+  const Index keys = std::min(end - first, is_masked ? sequence.keys / 2 : sequence.keys);
+  return sequence.queries >= kLeastQueries && keys >= kLeastKeys &&
          std::min(problem.features(), problem.value_features()) >= kLeastFeatures;
+}
+
+void Evidence::include(const Evidence& other) {
+  output += other.output;
+  expected += other.expected;
+  worst_expected = std::max(worst_expected, other.worst_expected);
+  squared_expected += other.squared_expected;
+  witnessed += other.witnessed;
+  witnessed_expected += other.witnessed_expected;
+}
+
+bool Evidence::shows_error_within(double tolerance) const {
+  if (expected == 0) return true;  // nothing was rounded
+  // Roundings that agree, as those of repeated keys do, show in the witnesses.
+  const double excess = witnessed <= witnessed_expected ? 1 : witnessed / witnessed_expected;
+  const double bound =
+      expected + 2 * std::sqrt(kSurprise * squared_expected) + 2 * kSurprise * worst_expected;
+  return std::isinf(tolerance) || excess * bound <= tolerance * tolerance * output;
 }
 
 Guard::Guard(const Problem& problem)
     : problem_(problem),
-      tolerance_((problem.precision == Precision::kLow ? kLowTolerance : kHighTolerance) *
-                 leniency),
+      tolerance_(promise_of(problem).tolerance * leniency),
       heads_(scratch_.take<Head>(sequence_count(problem) * problem.heads())),
       // Each packed sequence may end in a strip that is not full.
       strips_of_batch_entry_(problem.queries() / kTile +
                              (problem.query_starts ? sequence_count(problem) : 1)),
       evidence_(scratch_.take<Evidence>(problem.query.size[0] * problem.heads() *
                                         strips_of_batch_entry_)) {
-  const float budget = tolerance_ * kFirstBudget;
   for (Index n = 0; n < sequence_count(problem); ++n) {
-    const Head head{repays_rounding(problem, sequence_at(problem, n)) ? budget : 0, true};
-    std::fill_n(heads_ + n * problem.heads(), problem.heads(), head);
+    const float budget = first_budget(problem, sequence_at(problem, n));
+    for (Index h = 0; h < problem.heads(); ++h) {
+      new (heads_ + n * problem.heads() + h) Head{budget};
+    }
   }
+}
+
+bool Guard::is_wanted(const Strip& strip) const {
+  return !head_of(strip).is_done && !head_of(strip).is_hopeless;
 }
 
 Evidence* Guard::evidence_of(const Sequence& sequence, Index head) const {
@@ -56,45 +96,33 @@ Evidence* Guard::evidence_of(const Sequence& sequence, Index head) const {
 
 void Guard::report(const Strip& strip, const Evidence& evidence) const {
   evidence_of(strip.sequence, strip.first_head)[strip.first_row / kTile] = evidence;
+  if (!evidence.shows_error_within(tolerance_ * kHopelessTolerances)) {
+    head_of(strip).is_hopeless = true;
+  }
 }
 
 bool Guard::is_cleared(const Sequence& sequence, Index head) const {
-  const Evidence* const strips = evidence_of(sequence, head);
   Evidence all;
   for (Index n = 0; n < ceil_div(sequence.queries, kTile); ++n) {
-    all = {all.output + strips[n].output, all.expected + strips[n].expected,
-           std::max(all.worst_expected, strips[n].worst_expected),
-           all.squared_expected + strips[n].squared_expected,
-           all.witnessed + strips[n].witnessed,
-           all.witnessed_expected + strips[n].witnessed_expected};
+    all.include(evidence_of(sequence, head)[n]);
   }
-  if (all.expected == 0) return true;  // nothing was rounded
-  // Roundings that agree, as those of repeated keys do, show in the witnesses.
-  const double excess =
-      all.witnessed <= all.witnessed_expected ? 1 : all.witnessed / all.witnessed_expected;
-  const double error = std::sqrt(excess * (all.expected + 2 * kSurprise * all.worst_expected +
-                                           2 * std::sqrt(kSurprise * all.squared_expected)));
-  if (std::getenv("GUARD"))
-    std::printf("G %g %g %g %g\n", std::sqrt(all.expected / all.output),
-                std::sqrt(all.worst_expected / all.output),
-                std::sqrt(all.witnessed / all.witnessed_expected), error / std::sqrt(all.output)),
-        std::fflush(stdout);
-  return error <= tolerance_ * std::sqrt(all.output);
+  return all.shows_error_within(tolerance_);
 }
 
 bool Guard::needs_another_pass() {
-  bool any_is_pending = false;
+  const float second = promise_of(problem_).second_budget;
+  bool are_all_done = true;
   for (Index n = 0; n < sequence_count(problem_); ++n) {
     const Sequence sequence = sequence_at(problem_, n);
     for (Index h = 0; h < problem_.heads(); ++h) {
       Head& head = heads_[n * problem_.heads() + h];
-      head.is_pending = head.is_pending && head.budget > 0 && !is_cleared(sequence, h);
-      const float finer = head.budget / kSecondDivisor;
-      head.budget = finer >= kLeastBudget && std::isfinite(finer) ? finer : 0;
-      any_is_pending |= head.is_pending;
+      const bool is_hopeless = head.is_hopeless.exchange(false);
+      head.is_done = head.is_done || head.budget == 0 || (!is_hopeless && is_cleared(sequence, h));
+      head.budget = head.budget > second && !is_hopeless ? second : 0;
+      are_all_done &= head.is_done;
     }
   }
-  return any_is_pending;
+  return !are_all_done;
 }
 
 }  // namespace fasterattn

@@ -1,5 +1,5 @@
-// A strip's queries or a column's keys, less their mean, and rounded in each form on first use.
-// In real models that mean is most of a row, and its share of each score can be had exactly:
+// A strip's queries or a column's keys, less a centre, and rounded in each form on first use.
+// In real models their mean is most of a row, and its share of each score can be had exactly:
 //
 //   q . k  =  (q - a) . (k - b)  +  a . k  +  (q - a) . b
 //
@@ -36,13 +36,16 @@ class CentredTile {
         first_sums_(scratch.take<std::uint32_t>(
             kIsQuery ? ceil_div(words_for<ByteForm>(width), kRunWords) * kTile : 0)) {}
 
-  // `transposed` holds the same rows, and must last as long as they are used.
-  void measure(const KeyRows& rows, float* transposed) {
-    count_ = static_cast<int>(rows.count);
+  // Any centre is sound. This takes the mean of `rows`.
+  void centre_on(const KeyRows& rows) {
+    with_operand_type(rows.dtype, [&](auto element) { find_mean<decltype(element)>(rows); });
+  }
+
+  // Takes up `count` rows from `transpose_keys`, which must last as long as they are used.
+  void measure(float* transposed, Index count) {
+    count_ = static_cast<int>(count);
     transposed_ = transposed;
     is_rounded_[0] = is_rounded_[1] = false;
-    with_operand_type(rows.dtype, [&](auto element) { find_centre<decltype(element)>(rows); });
-
     Vec byte_steps{}, wide_steps{}, norms{}, probes{};
     for (int first = 0; first < count_; first += kLanes) {
       const LaneSteps lanes = find_steps<kIsQuery>(width_, features_from(first));
@@ -110,18 +113,14 @@ class CentredTile {
   static constexpr int kPlace = std::is_same_v<Form, ByteForm> ? 0 : 1;
 
   template <class T>
-  void find_centre(const KeyRows& rows) {
-    const float share = 1 / static_cast<float>(count_);
-    for (Index at = 0; at < width_; at += kLanes) {
-      constexpr int kChains = 4;
-      Vec sums[kChains] = {};
-      for (int first = 0; first < count_; first += kChains) {
-        FASTERATTN_UNROLL
-        for (int n = 0; n < kChains; ++n) {
-          if (first + n < count_) sums[n] += load(rows.row<T>(first + n) + at, width_ - at);
-        }
+  void find_mean(const KeyRows& rows) {
+    const float share = 1 / static_cast<float>(rows.count);
+    fill(centre_, width_, 0);
+    for (Index j = 0; j < rows.count; ++j) {
+      for (Index at = 0; at < width_; at += kLanes) {
+        const Vec row = load(rows.row<T>(j) + at, width_ - at);
+        store(centre_ + at, multiply_add(row, splat(share), load(centre_ + at)));
       }
-      store(centre_ + at, ((sums[0] + sums[1]) + (sums[2] + sums[3])) * share);
     }
   }
 
@@ -147,7 +146,7 @@ class CentredTile {
   int count_ = 0;
   float* transposed_ = nullptr;
   bool is_rounded_[2] = {};
-  float steps_[2][kTile], squared_norms_[kTile];
+  alignas(kCacheLine) float steps_[2][kTile], squared_norms_[kTile];
   TileSizes sizes_{};
 };
 

@@ -32,8 +32,13 @@ struct ByteForm {
   static constexpr int kCount = 4;
   using Sums = Integers;
 
-  static FASTERATTN_INLINE Sums add(Sums sums, Words a, Words b) {
-    return add_products(sums, a, b);
+  template <int kVectors>
+  static FASTERATTN_INLINE void add(Sums (&sums)[kVectors], const Words (&a)[kVectors], Words b) {
+#if defined(FASTERATTN_AVX2)
+    if constexpr (kVectors == 2) return add_products(sums, a, b);
+#endif
+    FASTERATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = add_products(sums[v], a[v], b);
   }
   static FASTERATTN_INLINE Vec total(Sums sums) {
     return __builtin_convertvector(whole_sums(sums), Vec);
@@ -47,8 +52,11 @@ struct WideForm {
   static constexpr int kCount = 1;
   using Sums = Vec;
 
-  static FASTERATTN_INLINE Sums add(Sums sums, Words a, Words b) {
-    return multiply_add(bit_cast<Vec>(a), bit_cast<Vec>(b), sums);
+  template <int kVectors>
+  static FASTERATTN_INLINE void add(Sums (&sums)[kVectors], const Words (&a)[kVectors], Words b) {
+    FASTERATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      sums[v] = multiply_add(bit_cast<Vec>(a[v]), bit_cast<Vec>(b), sums[v]);
   }
   static FASTERATTN_INLINE Vec total(Sums sums) { return sums; }
   static FASTERATTN_INLINE Words pack(const Vec* numbers) { return bit_cast<Words>(numbers[0]); }
@@ -61,8 +69,13 @@ struct WideForm {
   static constexpr int kCount = 2;
   using Sums = Integers;
 
-  static FASTERATTN_INLINE Sums add(Sums sums, Words a, Words b) {
-    return add_short_products(sums, a, b);
+  template <int kVectors>
+  static FASTERATTN_INLINE void add(Sums (&sums)[kVectors], const Words (&a)[kVectors], Words b) {
+#if defined(FASTERATTN_AVX2)
+    if constexpr (kVectors == 2) return add_short_products(sums, a, b);
+#endif
+    FASTERATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) sums[v] = add_short_products(sums[v], a[v], b);
   }
   static FASTERATTN_INLINE Vec total(Sums sums) { return __builtin_convertvector(sums, Vec); }
 

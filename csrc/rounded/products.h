@@ -12,7 +12,7 @@ namespace {
 // Of a register tile. Fewer than for floats: without VNNI, each product needs a register too.
 constexpr int kRoundedRows = 4;
 // Cache lines that each register tile fetches ahead. The loops have no slots to spare for more.
-constexpr int kLinesAhead = 2;
+constexpr int kLinesAhead = 4;
 
 template <class Form, int kVectors>
 struct RoundedSums {
@@ -27,20 +27,31 @@ struct RoundedSums {
     }
   }
 
-  // Row r's n-th word is left[r * kRowStride + n * kDepthStride].
+  // Row r's n-th word is left[r * kRowStride + n * kDepthStride], and `right` is [depth, kPanel].
   template <int kRowStride, int kDepthStride>
-  FASTERATTN_INLINE void add(const std::uint32_t* left, const std::uint32_t* right,
-                             Index right_stride, Index depth) {
-#pragma GCC unroll 4
-    for (Index n = 0; n < depth; ++n, left += kDepthStride, right += right_stride) {
-      for_each([&](int r, int v, auto& sum) {
-        sum = Form::add(sum, load_words(right + v * kLanes), Words{} + left[r * kRowStride]);
-      });
+  FASTERATTN_INLINE void add(const std::uint32_t* left, const std::uint32_t* right, Index depth) {
+    const auto step = [&] {
+      Words lanes[kVectors];
+      FASTERATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) lanes[v] = load_words(right + v * kLanes);
+      FASTERATTN_UNROLL
+      for (int r = 0; r < kRoundedRows; ++r)
+        Form::add(sums[r], lanes, Words{} + left[r * kRowStride]);
+      left += kDepthStride;
+      right += kPanel;
+    };
+    constexpr int kSteps = 8;
+    for (; depth >= kSteps; depth -= kSteps) {
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kSteps; ++n) step();
     }
+    for (; depth > 0; --depth) step();
   }
 };
 
-FASTERATTN_INLINE void fetch_ahead(Lines& lines) {
+FASTERATTN_INLINE void fetch_ahead(Prefetcher& prefetcher) {
+  if (prefetcher.is_idle()) return;
+  Lines lines = prefetcher.take(kLinesAhead);
   FASTERATTN_UNROLL
   for (int n = 0; n < kLinesAhead; ++n) lines.fetch_one();
 }
@@ -64,9 +75,8 @@ void rounded_scores(CentredTile<true>& queries, CentredTile<false>& keys, Index 
       const std::uint32_t* const first_sums = queries.first_sums(start / kRunWords);
       const float* const earlier = (start == 0 ? key_terms : scores.data) + panel;
       const Index earlier_stride = start == 0 ? 0 : scores.stride;
-      Lines ahead = prefetcher.take(kLinesAhead * ceil_div(rows, kRoundedRows));
       for (int first = 0; first < rows; first += kRoundedRows) {
-        fetch_ahead(ahead);
+        fetch_ahead(prefetcher);
         RoundedSums<Form, kProductVectors> tile{};
         if constexpr (kHasRuns) {
           tile.for_each([&](int r, int, Integers& sum) {
@@ -74,8 +84,7 @@ void rounded_scores(CentredTile<true>& queries, CentredTile<false>& keys, Index 
           });
         }
         tile.template add<1, kPanel>(words_from(left, words, first) + start * kPanel,
-                                     words_from(right, words, panel) + start * kPanel, kPanel,
-                                     depth);
+                                     words_from(right, words, panel) + start * kPanel, depth);
         tile.for_each([&](int r, int v, auto sum) {
           store(scores.data + (first + r) * stride_for(kTile) + panel + v * kLanes,
                 multiply_add(Form::total(sum) * query_steps[first + r], key_steps[v],
@@ -91,26 +100,22 @@ struct RoundedWeights {
   static constexpr int kWords = kTile / WideForm::kCount;
 
   alignas(kCacheLine) std::uint32_t words[kTile][kWords];
-  float gains[kTile];     // of a row's product, to the units of its running sums
-  float rescales[kTile];  // of those sums, to the new row_max
+  float gains[kTile];  // of a row's product, to the units of its running sums
 };
 
-// sums[r] = rescales[r] * sums[r] + gains[r] * (weights[r] . values)
+// sums[r] += gains[r] * (weights[r] . values)
 inline void add_rounded_values(const RoundedWeights& weights, int rows, const RoundedValues& values,
                                Matrix sums, Prefetcher& prefetcher) {
-  const Index depth = values.words_in_use(), stride = values.stride();
+  const Index depth = values.words_in_use();
   for (Index at = 0; at < values.width(); at += kPanel) {
     with_constant<kProductVectors>(ceil_div(values.width() - at, kLanes), [&](auto vectors) {
-      Lines ahead = prefetcher.take(kLinesAhead * ceil_div(rows, kRoundedRows));
       for (int first = 0; first < rows; first += kRoundedRows) {
-        fetch_ahead(ahead);
+        fetch_ahead(prefetcher);
         RoundedSums<WideForm, vectors()> tile{};
-        tile.template add<RoundedWeights::kWords, 1>(weights.words[first], values.words() + at,
-                                                     stride, depth);
+        tile.template add<RoundedWeights::kWords, 1>(weights.words[first], values.words(at), depth);
         tile.for_each([&](int r, int v, auto sum) {
           float* const to = sums[first + r] + at + v * kLanes;
-          store(to, multiply_add(WideForm::total(sum), splat(weights.gains[first + r]),
-                                 load(to) * weights.rescales[first + r]));
+          store(to, multiply_add(WideForm::total(sum), splat(weights.gains[first + r]), load(to)));
         });
       }
     });

@@ -32,11 +32,12 @@ class RoundedProducts : public FloatProducts {
   }
 
   void start(Block& block) {
-    const auto is_done = [&](const Strip& strip) { return !guard_.is_pending(strip); };
+    const auto is_spared = [&](const Strip& strip) { return !guard_.is_wanted(strip); };
     block.count = static_cast<int>(
-        std::remove_if(block.strips, block.strips + block.count, is_done) - block.strips);
+        std::remove_if(block.strips, block.strips + block.count, is_spared) - block.strips);
     FloatProducts::start(block);
     strip_count_ = block.count;
+    span_ = -1;
     for (int s = 0; s < block.count; ++s) {
       StripState& state = strips_[s];
       state.budget = guard_.budget(block.strips[s]);
@@ -47,7 +48,9 @@ class RoundedProducts : public FloatProducts {
       }
       const KeyRows rows = as_key_rows(queries(s), block.strips[s].rows(), problem_.features());
       transpose_keys<float>(rows, state.transposed);
-      state.queries.measure(rows, state.transposed);
+      state.queries.centre_on(rows);
+      state.queries.measure(state.transposed, rows.count);
+      state.terms_span = -1;
     }
   }
 
@@ -61,7 +64,9 @@ class RoundedProducts : public FloatProducts {
            const RunningSoftmax& softmax) {
     StripState& state = strips_[s];
     const auto add_in = [&](auto form) {
-      if (!is_within_budget<decltype(form)>(state) || !round_values()) return false;
+      if (!is_within_budget<decltype(form)>(state, measured_keys(strip, tile.column)) ||
+          !round_values())
+        return false;
       if (!std::exchange(state.has_rounded, true)) {
         state.errors.reset();
         state.witness.start(strip, softmax);
@@ -88,10 +93,16 @@ class RoundedProducts : public FloatProducts {
   }
 
  private:
+  // Columns that share the centre of their first. Keys drift under a rotary embedding, but each
+  // centre costs a strip 3% of a tile. No later key has a say, as a causal mask may hide it.
+  static constexpr Index kSpan = 4;
+
   struct StripState {
     float budget;
     float* transposed;
     CentredTile<true> queries;
+    float query_terms[kTile];  // see centred_tile.h
+    Index terms_span;
     bool has_rounded;  // any tile; the next two begin with the first
     RowErrors errors;
     Witness witness;
@@ -108,13 +119,19 @@ class RoundedProducts : public FloatProducts {
     return pairs >= kLeastKeys * bits.count;
   }
 
+  const TileSizes& measured_keys(const Strip& strip, Index column) {
+    if (std::exchange(are_keys_measured_, true)) return keys_.sizes();
+    if (std::exchange(span_, column / kSpan) != column / kSpan) {
+      keys_.centre_on(tile_rows(problem_.key, strip, span_ * kSpan));
+    }
+    keys_.measure(scorer_.keys().transposed(), scorer_.keys().keys().count);
+    return keys_.sizes();
+  }
+
   // False too if a query or a key is not finite.
   template <class Form>
-  bool is_within_budget(const StripState& state) {
-    if (!std::exchange(are_keys_measured_, true)) {
-      keys_.measure(scorer_.keys().keys(), scorer_.keys().transposed());
-    }
-    const TileSizes &query = state.queries.sizes(), &key = keys_.sizes();
+  bool is_within_budget(const StripState& state, const TileSizes& key) const {
+    const TileSizes& query = state.queries.sizes();
     // Floats round too, and otherwise than in the exact pass. That counts under huge centres.
     constexpr float kOfFloats = 0x1p-21f;
     const float of_floats = (query.norm + query.centre) * (scale_ * kOfFloats) *
@@ -140,8 +157,7 @@ class RoundedProducts : public FloatProducts {
   void add_rounded(int s, const Strip& strip, const VisibleTile& tile, const TileBits& bits,
                    const RunningSoftmax& softmax) {
     CentredTile<true>& queries = strips_[s].queries;
-    ShiftedScores shifted{weights_, {}, bits.count};
-    score<Form>(s, strip, tile, bits, shifted);
+    const ShiftedScores shifted{weights_, score<Form>(s, strip, tile, bits), bits.count};
     WeightMoments moments;
     RoundedSoftmax<Exp>::update(shifted, rounded_values_, softmax, rounded_weights_, moments);
     const auto variance = [&](int first) {
@@ -155,9 +171,9 @@ class RoundedProducts : public FloatProducts {
     add_rounded_values(rounded_weights_, bits.count, rounded_values_, softmax.sums, prefetcher_);
   }
 
+  // Leaves `ShiftedScores` in `weights_`, and returns their offsets.
   template <class Form>
-  void score(int s, const Strip& strip, const VisibleTile& tile, const TileBits& bits,
-             ShiftedScores& shifted) {
+  const float* score(int s, const Strip& strip, const VisibleTile& tile, const TileBits& bits) {
     const bool is_plain = !scorer_.changes_scores(tile);
     const float* const log_steps = rounded_values_.log_steps();
     float* const key_terms = key_terms_[s];
@@ -165,27 +181,36 @@ class RoundedProducts : public FloatProducts {
       store(key_terms + at, load(key_terms + at) + load(log_steps + at));
     }
     if (tile.biased) prefetcher_.request_scores(problem_.bias, strip, tile.column);
-    strips_[s].queries.dot_with(keys_.centre(), scale_, shifted.offsets);
-    rounded_scores<Form>(strips_[s].queries, keys_, problem_.features(), scale_, key_terms,
-                         shifted.scores, prefetcher_);
-    if (is_plain) return scorer_.apply_options(strip, tile, bits, shifted.scores);
+    StripState& state = strips_[s];
+    if (std::exchange(state.terms_span, span_) != span_) {
+      state.queries.dot_with(keys_.centre(), scale_, state.query_terms);
+    }
+    rounded_scores<Form>(state.queries, keys_, problem_.features(), scale_, key_terms, weights_,
+                         prefetcher_);
+    if (is_plain) {
+      scorer_.apply_options(strip, tile, bits, weights_);
+      return state.query_terms;
+    }
 
     // The options need true scores. The steps join only once those are near 0 again, as a huge
     // bias would swallow them.
-    const auto change_rows = [&](const auto& change) {
+    const auto change_rows = [&](const float* offsets, const auto& change) {
+      const Matrix scores = weights_;
       for (int r = 0; r < bits.count; ++r) {
-        const float offset = shifted.offsets[r];
+        const float offset = offsets[r];
         FASTERATTN_UNROLL
         for (int at = 0; at < kTile; at += kLanes) {
-          store(shifted.scores[r] + at, change(load(shifted.scores[r] + at), offset, at));
+          store(scores[r] + at, change(load(scores[r] + at), offset, at));
         }
       }
     };
-    change_rows([](Vec scores, float offset, int) { return scores + offset; });
-    scorer_.apply_options(strip, tile, bits, shifted.scores);
-    find_peaks(shifted.scores, bits.count, shifted.offsets);
-    change_rows(
-        [&](Vec scores, float peak, int at) { return scores - peak + load(log_steps + at); });
+    change_rows(state.query_terms, [](Vec scores, float term, int) { return scores + term; });
+    scorer_.apply_options(strip, tile, bits, weights_);
+    find_peaks(weights_, bits.count, peaks_);
+    change_rows(peaks_, [&](Vec scores, float peak, int at) {
+      return scores - peak + load(log_steps + at);
+    });
+    return peaks_;
   }
 
   const Guard& guard_;
@@ -196,9 +221,11 @@ class RoundedProducts : public FloatProducts {
   int strip_count_ = 0;
 
   CentredTile<false> keys_;
+  Index span_ = -1;  // whose centre `keys_` has
   bool are_keys_measured_ = false;
   RoundedValues rounded_values_;
   std::optional<bool> are_values_rounded_;  // none until that is tried
+  float peaks_[kTile];
   RoundedWeights rounded_weights_;
 };
 

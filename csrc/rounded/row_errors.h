@@ -40,7 +40,8 @@ class RowErrors {
       const Vec in_steps = squares * (of_score * longest + of_each_value) + of_all_weights;
       // Two bounds on the norm of the weights without their values' steps.
       const Vec mass = smaller(load(moments.masses + first),
-                               square_root(squares) * values.largest_inverse_step()) * gain;
+                               square_root(squares) * values.largest_inverse_step()) *
+                       gain;
       const Vec row_max = load(running.row_max + first), decay = decay_to(row_max, first);
       store(row_max_ + first, row_max);
       store(of_values_ + first, load(of_values_ + first) * decay + in_steps * gain * gain);

@@ -22,7 +22,7 @@ struct FineExp {
 // A tile's scores. The true one is scores[r][j] - values.log_steps()[j] + offsets[r].
 struct ShiftedScores {
   Matrix scores;
-  float offsets[kTile];
+  const float* offsets;
   int rows;
 };
 
@@ -58,15 +58,22 @@ class RoundedSoftmax {
       const Vec mass = reduce_rows<Sum>(first, rows, [&](int r) { return masses[r]; });
       const Vec offset = load(tile.offsets + first), peak = load(peaks + first);
       const Vec before = load(running.row_max + first);
-      // Any row_max serves that keeps the sums in range, and this is within ln(kTile) of the true.
+      // Any row_max serves that keeps the sums in range, so it seldom needs to move.
+      constexpr float kSlack = 8;
       const Vec level = offset + (peak + rough_log(mass * (1 / kTop)));
-      const Vec after = mass == 0 ? before : larger(before, level);
+      const Vec after = mass != 0 && level - before > kSlack ? level : before;
       const Vec gain = mass == 0 ? Vec{} : exponential(offset - after + peak) * (1 / kTop);
       const Vec rescale = exponential(before - after);
+      for (LaneBits moved = ~not_below(before, after) & keys_before(kLanes); moved;
+           moved &= moved - 1) {
+        float* const sums = running.sums[first + lowest_bit(moved)];
+        for (Index at = 0; at < values.width(); at += kLanes) {
+          store(sums + at, load(sums + at) * rescale[lowest_bit(moved)]);
+        }
+      }
       store(running.row_max + first, after);
       running.add_to_row_sum(first, rescale, mass * gain);
       store(weights.gains + first, gain);
-      store(weights.rescales + first, rescale);
       store(moments.masses + first, mass);
       store(moments.squares + first,
             reduce_rows<Sum>(first, rows, [&](int r) { return squares[r]; }));

@@ -21,7 +21,7 @@ class RoundedValues {
         // About that of a Gaussian row whose largest number is kTopValue. Rows of one length let
         // the guard count them all at the longest.
         top_norm_(kTopValue * std::sqrt(static_cast<float>(width)) / 3 + kTopValue / 8),
-        words_(scratch.take<std::uint32_t>(kWords * stride())) {
+        words_(scratch.take<std::uint32_t>(kWords * round_up(width, kPanel))) {
     for (int n = 0; n < kTile; ++n) {
       keys_in_words_[n] = WideForm::packed_from(n / WideForm::kCount, n % WideForm::kCount);
     }
@@ -42,16 +42,15 @@ class RoundedValues {
       for (Index at = 0; at < width_; at += kLanes) {
         Vec exact[WideForm::kCount];
         for (int n = 0; n < WideForm::kCount; ++n) exact[n] = load(from[n] + at) * to_steps[n];
-        store_words(words_ + word * stride() + at, to_word(exact));
+        store_words(words_from(words_, kWords, at) + word * kPanel, to_word(exact));
       }
     }
     return true;
   }
 
-  // [words_in_use(), stride()], in the order in which `WideForm::pack` leaves their weights.
-  const std::uint32_t* words() const { return words_; }
+  // [words_in_use(), kPanel] from that feature on, in the order that `WideForm::pack` leaves.
+  const std::uint32_t* words(Index feature) const { return words_from(words_, kWords, feature); }
   Index words_in_use() const { return words_in_use_; }
-  Index stride() const { return stride_for(width_); }
   Index width() const { return width_; }
 
   // Past the last key, these and the words repeat its own.
@@ -100,7 +99,7 @@ class RoundedValues {
   int keys_in_words_[kTile];
 
   Index words_in_use_ = 0;
-  float log_steps_[kTile], inverse_steps_[kTile];
+  alignas(kCacheLine) float log_steps_[kTile], inverse_steps_[kTile];
   float longest_squared_ = 0, largest_inverse_step_ = 0;
 };
 

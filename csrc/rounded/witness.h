@@ -30,8 +30,8 @@ class Witness {
   const RunningSoftmax& softmax() const { return softmax_; }
 
  private:
-  // One register tile in 512 rows, which takes about 2% of their time.
-  static constexpr int kRows = kProductRows, kStripsApart = 8;
+  // One register tile in 1,024 rows, which takes about 1% of their time.
+  static constexpr int kRows = kProductRows, kStripsApart = 16;
 
   Index width_ = 0;
   RunningSoftmax softmax_{};

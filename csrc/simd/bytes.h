@@ -89,6 +89,16 @@ FASTERATTN_INLINE Integers add_products(Integers sums, Words keys, Words query) 
   return sums;
 }
 
+// Two at once. Zen 3 spreads them better over its pipes if both products come first.
+FASTERATTN_INLINE void add_products(Integers (&sums)[2], const Words (&keys)[2], Words query) {
+  Integers first = sums[0], second = sums[1], first_product, second_product;
+  asm("vpmaddubsw %6, %4, %2; vpmaddubsw %6, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
+      : "+x"(first), "+x"(second), "=&x"(first_product), "=&x"(second_product)
+      : "x"(keys[0]), "x"(keys[1]), "x"(query));
+  sums[0] = first;
+  sums[1] = second;
+}
+
 FASTERATTN_INLINE Integers whole_sums(Integers sums) {
   return bit_cast<Integers>(_mm256_madd_epi16(bit_cast<__m256i>(sums), _mm256_set1_epi16(1)));
 }

@@ -38,6 +38,16 @@ FASTERATTN_INLINE Integers add_short_products(Integers sums, Words a, Words b) {
   return sums;
 }
 
+// Two at once. Zen 3 spreads them better over its pipes if both products come first.
+FASTERATTN_INLINE void add_short_products(Integers (&sums)[2], const Words (&a)[2], Words b) {
+  Integers first = sums[0], second = sums[1], first_product, second_product;
+  asm("vpmaddwd %6, %4, %2; vpmaddwd %6, %5, %3; vpaddd %2, %0, %0; vpaddd %3, %1, %1"
+      : "+x"(first), "+x"(second), "=&x"(first_product), "=&x"(second_product)
+      : "x"(a[0]), "x"(a[1]), "x"(b));
+  sums[0] = first;
+  sums[1] = second;
+}
+
 FASTERATTN_INLINE Words round_to_shorts(Vec a, Vec b) {
   return bit_cast<Words>(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)));
 }

@@ -11,6 +11,7 @@ from fasterattn._core.settings import Settings
 OTHER_VALUES = Settings(top_k=2, precision="low")
 X, STARTS = torch.randn(2, 6, 6, 8), torch.tensor([0, 6])
 STACKED, OFFSETS = torch.randn(2, 6, 3, 2, 8), (STARTS, STARTS, 6, 6)
+NO_WEIGHTS = X[0], X[0], X[0], None, False
 
 
 def active(function, *arguments, **settings):
@@ -36,8 +37,8 @@ ENTRY_POINTS = {
     "sdpa": lambda **s: fasterattn.scaled_dot_product_attention(X, X, X, **s),
     "jagged": lambda **s: fasterattn.scaled_dot_product_attention(*[jagged()] * 3, **s),
     "activate": lambda **s: active(torch.nn.functional.scaled_dot_product_attention, X, X, X, **s),
-    "activate-module": lambda **s: active(torch.nn.MultiheadAttention(8, 2), *[X[0]] * 3, **s),
-    "nn": lambda **s: fasterattn.nn.MultiheadAttention(8, 2, **s)(X[0], X[0], X[0]),
+    "activate-module": lambda **s: active(torch.nn.MultiheadAttention(8, 2), *NO_WEIGHTS, **s),
+    "nn": lambda **s: fasterattn.nn.MultiheadAttention(8, 2, **s)(*NO_WEIGHTS),
     "attention-layer": lambda **s: layers.MultiHeadAttention(8, 2, **s)(X[0]),
     "encoder-layer": lambda **s: layers.EncoderLayer(8, 2, 8, **s)(X[0]),
     "decoder-layer": lambda **s: layers.DecoderLayer(8, 2, 8, **s)(X[0], X[1]),
