@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fasterattn
 from fasterattn._bench.case import OURS
-from fasterattn._bench.peers import OWN_DENSE
+from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT
 from fasterattn._bench.report import (
     Result,
     best_peer,
@@ -25,7 +25,13 @@ Row = dict[str, str]
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "benchmarks/results"
-PAGES = ("README.md", "docs/performance.md", "docs/choosing-k.md", "docs/appendix/benchmarks.md")
+PAGES = (
+    "README.md",
+    "docs/performance.md",
+    "docs/choosing-k.md",
+    "docs/precision.md",
+    "docs/appendix/benchmarks.md",
+)
 HEADLINES = (
     "dense-forward-4x12x512x64",
     "causal-forward-4x12x512x64",
@@ -107,6 +113,7 @@ def details(groups: list[Group]) -> list[Row]:
     return [
         identity(group)
         | {"Attention": percent(group[0]["attention_share"])}
+        | {"Error": f"{group[0]['error']:.0e}" if OWN_EXACT in peers else ""}
         | {f"vs {peer}": against(group, peer) for peer in peers}
         | {
             "vs best peer": speedup(best_peer(group)) if has_choice else "",
@@ -142,6 +149,21 @@ def top_k_headlines(cases: dict[str, Group]) -> list[Row]:
     ]
 
 
+def precision_headlines(cases: dict[str, Group]) -> list[Row]:
+    """Each peer's error stands beside the speed-up over it."""
+
+    def cell(result: Result) -> str:
+        return f"{speedup(result)} ({result['error']:.0e})"
+
+    return [
+        identity(group)
+        | {"Error": f"{group[0]['error']:.0e}"}
+        | {f"vs {result['contender']}": cell(result) for result in group[1:]}
+        for group in cases.values()
+        if against(group, "sdpa-bfloat16")
+    ]
+
+
 def model_headlines(cases: dict[str, Group]) -> list[Row]:
     families = {group[0]["family"]: group for group in cases.values()}
     rows = []
@@ -169,6 +191,7 @@ def losses(cases: dict[str, Group]) -> list[Row]:
 SELECTIONS = {
     "headlines": headlines,
     "top-k-headlines": top_k_headlines,
+    "precision-headlines": precision_headlines,
     "model-headlines": model_headlines,
     "losses": losses,
 }

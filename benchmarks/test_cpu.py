@@ -17,6 +17,8 @@ SECONDS_EACH = {
     "sweep": 2,
     "scaling": 3,
     "models": 30,
+    "precision": 4,
+    "precision-models": 150,
     "long": 4,
     "top-k": 4,
     "calls": 4,
@@ -25,7 +27,10 @@ SECONDS_EACH = {
 
 CASES = [
     pytest.param(
-        suite, case, id=f"{suite}-{case.name}", marks=[pytest.mark.download] * (suite == "models")
+        suite,
+        case,
+        id=f"{suite}-{case.name}",
+        marks=[pytest.mark.download] * suite.endswith("models"),
     )
     for suite, cases in SUITES.items()
     if suite != "quick"

@@ -116,13 +116,14 @@ RoundedForward rounded_for(const Problem& problem, const Results& results) {
                          !results.statistics && !problem.top_k && !problem.index_block_size &&
                          problem.dropout_p == 0 && is_moderate(std::abs(problem.scale));
   if (!may_round) return nullptr;
-  const bool may_repay =
-      problem.query_starts || (problem.cached_keys && problem.queries() > kTile) ||
-      (!problem.cached_keys && repays_rounding(problem, sequence_at(problem, 0)));
+  const bool is_low = problem.precision == Precision::kLow;
   const bool is_paired = set.bfloat16 && dtype == Dtype::kBFloat16;
-  const bool is_faster =
-      problem.precision == Precision::kLow || (set.has_short_products && !is_paired);
-  return is_faster && may_repay ? set.rounded : nullptr;
+  if (!is_low && (is_paired || !set.has_short_products)) return nullptr;
+  if (!problem.query_starts && !problem.cached_keys) {
+    return repays_rounding(problem, sequence_at(problem, 0)) ? set.rounded : nullptr;
+  }
+  // Those that it leaves exact would lose the paired products.
+  return is_paired ? nullptr : set.rounded;
 }
 
 // Completes the problem, and calls `use` with the kernels for it.
@@ -143,7 +144,7 @@ void run(Problem& problem, const Use& use) {
 // it.
 template <class Pass>
 void run_until_sound(const Problem& problem, const Pass& pass) {
-  const bool hides_keys = problem.mask || problem.bias || problem.tile_offsets || problem.top_k ||
+  const bool hides_keys = problem.has_mask_or_bias() || problem.top_k ||
                           problem.left != kUnbounded || problem.right != kUnbounded;
   std::atomic<bool> is_spoiled{false};
   for (const bool is_careful : {false, true}) {

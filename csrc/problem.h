@@ -91,6 +91,7 @@ struct Problem {
   bool is_careful = false;
   std::atomic<bool>* has_spoiled_sums = nullptr;  // null if no key is hidden
 
+  bool has_mask_or_bias() const { return mask || bias || tile_offsets; }
   Index heads() const { return query.size[1]; }
   Index key_heads() const { return key.size[1]; }
   Index group() const { return heads() / key_heads(); }

@@ -8,19 +8,26 @@ namespace fasterattn {
 namespace {
 
 struct Promise {
-  float tolerance;  // of a head's output: the norm of its error over its own
+  // Of a head's output: the norm of its error over its own. A little under what is promised.
+  float tolerance;
   // For scores. With the first, an output in which nothing cancels is nearly always cleared.
   float first_budget, second_budget;
 };
-constexpr Promise kHigh{2e-3f, 9e-4f, 0}, kLow{6e-2f, 3.6e-2f, 2e-3f};
+constexpr Promise kHigh{1.6e-3f, 7.5e-4f, 0}, kLow{5.6e-2f, 3.5e-2f, 2e-3f};
 
 // The exponent in Laurent and Massart's bound on a sum of squared Gaussians. If one row has all the
 // error, it allows for 4.2 deviations.
 constexpr double kSurprise = 6;
+// How much more squared error than its witnesses a head is taken to have, at most.
+constexpr double kMostUnseen = 64;
+// With no witness, the roundings of a few thousand keys may all agree.
+constexpr double kUnwitnessedMargin = 64;
+// A strip that misses the tolerance by this factor condemns its head.
 constexpr double kHopelessTolerances = 8;
 
-// Measured with AVX2. The keys are those that an average query sees in whole tiles.
-constexpr Index kLeastQueries = 2 * kTile, kLeastKeys = 120, kLeastFeatures = 16;
+// Measured with AVX2, and enough for two strips with witnesses. The keys are those that an average
+// query sees in whole tiles.
+constexpr Index kLeastQueries = 3 * kTile, kLeastKeys = 120, kLeastFeatures = 16;
 
 std::atomic<float> leniency{1};
 
@@ -32,7 +39,7 @@ float first_budget(const Problem& problem, const Sequence& sequence) {
   if (!repays_rounding(problem, sequence)) return 0;
   // Chance counts for more among few rows, and a second pass would cost more than 16 bits do.
   const auto rows = static_cast<float>(sequence.queries);
-  return promise_of(problem).first_budget * std::sqrt(rows / (rows + kLeastQueries)) * leniency;
+  return promise_of(problem).first_budget * std::sqrt(rows / (rows + 2 * kTile)) * leniency;
 }
 
 }  // namespace
@@ -44,8 +51,8 @@ bool repays_rounding(const Problem& problem, const Sequence& sequence) {
   const Index first = middle > problem.left ? middle - problem.left + kTile : 0;
   const Index end = std::min(sequence.keys, middle + problem.right + 1);
   // A tensor may well be a causal mask.
-  const bool is_masked = problem.mask || problem.bias || problem.tile_offsets;
-  const Index keys = std::min(end - first, is_masked ? sequence.keys / 2 : sequence.keys);
+  const Index keys =
+      std::min(end - first, problem.has_mask_or_bias() ? sequence.keys / 2 : sequence.keys);
   return sequence.queries >= kLeastQueries && keys >= kLeastKeys &&
          std::min(problem.features(), problem.value_features()) >= kLeastFeatures;
 }
@@ -61,11 +68,14 @@ void Evidence::include(const Evidence& other) {
 
 bool Evidence::shows_error_within(double tolerance) const {
   if (expected == 0) return true;  // nothing was rounded
-  // Roundings that agree, as those of repeated keys do, show in the witnesses.
-  const double excess = witnessed <= witnessed_expected ? 1 : witnessed / witnessed_expected;
+  // Roundings that agree, as those of repeated keys do, show in the witnesses. Each witness is then
+  // little more than one draw, so the other rows may be far worse.
+  const double seen = witnessed <= witnessed_expected ? 1 : witnessed / witnessed_expected;
+  const double excess = seen * std::min(seen, kMostUnseen);
   const double bound =
       expected + 2 * std::sqrt(kSurprise * squared_expected) + 2 * kSurprise * worst_expected;
-  return std::isinf(tolerance) || excess * bound <= tolerance * tolerance * output;
+  if (std::isinf(tolerance)) return true;
+  return std::isfinite(output) && excess * bound <= tolerance * tolerance * output;
 }
 
 Guard::Guard(const Problem& problem)
@@ -106,7 +116,8 @@ bool Guard::is_cleared(const Sequence& sequence, Index head) const {
   for (Index n = 0; n < ceil_div(sequence.queries, kTile); ++n) {
     all.include(evidence_of(sequence, head)[n]);
   }
-  return all.shows_error_within(tolerance_);
+  const bool is_unwitnessed = all.witnessed_expected == 0;
+  return all.shows_error_within(is_unwitnessed ? tolerance_ / kUnwitnessedMargin : tolerance_);
 }
 
 bool Guard::needs_another_pass() {

@@ -1,4 +1,4 @@
-// One build of the dense pass under a tolerance. build_plan.py compiles this file for each
+// One build of the dense pass under a `precision`. build_plan.py compiles this file for each
 // instruction set that has integer products, and names the result with FASTERATTN_BUILD, the only
 // symbol that it exports.
 #include "kernel/dense.h"

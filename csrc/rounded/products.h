@@ -86,7 +86,7 @@ void rounded_scores(CentredTile<true>& queries, CentredTile<false>& keys, Index 
         tile.template add<1, kPanel>(words_from(left, words, first) + start * kPanel,
                                      words_from(right, words, panel) + start * kPanel, depth);
         tile.for_each([&](int r, int v, auto sum) {
-          store(scores.data + (first + r) * stride_for(kTile) + panel + v * kLanes,
+          store(scores[first + r] + panel + v * kLanes,
                 multiply_add(Form::total(sum) * query_steps[first + r], key_steps[v],
                              load(earlier + (first + r) * earlier_stride + v * kLanes)));
         });

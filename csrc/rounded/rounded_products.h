@@ -1,4 +1,4 @@
-// What the dense pass does with a tile under a tolerance: the cheapest products that the guard's
+// What the dense pass does with a tile under a `precision`: the cheapest products that the guard's
 // budget allows, which are of bytes, of 16-bit integers or of floats.
 #pragma once
 
@@ -27,7 +27,7 @@ class RoundedProducts : public FloatProducts {
     for (int s = 0; s < shape.strips; ++s) {
       strips_[s].transposed = scratch.take<float>(padded(problem.features()) * kTile);
       strips_[s].queries = {scratch, problem.features(), query_centres_[s]};
-      strips_[s].witness = {scratch, problem.value_features()};
+      strips_[s].witness = {problem, scratch};
     }
   }
 
@@ -63,25 +63,21 @@ class RoundedProducts : public FloatProducts {
   void add(int s, const Strip& strip, const VisibleTile& tile, TileBits& bits,
            const RunningSoftmax& softmax) {
     StripState& state = strips_[s];
-    const auto add_in = [&](auto form) {
-      if (!is_within_budget<decltype(form)>(state, measured_keys(strip, tile.column)) ||
-          !round_values())
-        return false;
-      if (!std::exchange(state.has_rounded, true)) {
-        state.errors.reset();
-        state.witness.start(strip, softmax);
-      }
-      add_rounded<decltype(form)>(s, strip, tile, bits, softmax);
-      return true;
-    };
-    const bool is_rounded = state.budget > 0 && is_dense_enough(bits) &&
-                            (add_in(ByteForm{}) || (WideForm::kCount > 1 && add_in(WideForm{})));
+    const Choice choice = choose(state, strip, tile, bits);
+    if (choice != Choice::kFloats && !std::exchange(state.has_rounded, true)) {
+      state.errors.reset();
+      state.witness.start(strip, softmax);
+    }
     if (state.has_rounded && state.witness.is_present()) {
       TileBits few = bits;
       few.count = state.witness.strip().rows();
       FloatProducts::add(s, state.witness.strip(), tile, few, state.witness.softmax());
     }
-    if (!is_rounded) FloatProducts::add(s, strip, tile, bits, softmax);
+    if (choice == Choice::kBytes) return add_rounded<ByteForm>(s, strip, tile, bits, softmax);
+    if constexpr (WideForm::kCount > 1) {
+      if (choice == Choice::kWide) return add_rounded<WideForm>(s, strip, tile, bits, softmax);
+    }
+    FloatProducts::add(s, strip, tile, bits, softmax);
   }
 
   void finish(int s, const Strip& strip, const RunningSoftmax& softmax) {
@@ -107,6 +103,19 @@ class RoundedProducts : public FloatProducts {
     RowErrors errors;
     Witness witness;
   };
+
+  enum class Choice { kBytes, kWide, kFloats };  // for a tile's scores
+
+  Choice choose(const StripState& state, const Strip& strip, const VisibleTile& tile,
+                const TileBits& bits) {
+    if (state.budget == 0 || !is_dense_enough(bits)) return Choice::kFloats;
+    const TileSizes& keys = measured_keys(strip, tile.column);
+    const bool bytes_do = is_within_budget<ByteForm>(state, keys);
+    const bool any_does =
+        bytes_do || (WideForm::kCount > 1 && is_within_budget<WideForm>(state, keys));
+    if (!any_does || !round_values()) return Choice::kFloats;
+    return bytes_do ? Choice::kBytes : Choice::kWide;
+  }
 
   // Products of floats skip the ends of rows that the bits hide, as under a causal mask.
   static bool is_dense_enough(const TileBits& bits) {

@@ -33,7 +33,7 @@ class RowErrors {
                              const RunningSoftmax& running) {
     const float longest = values.longest_squared();
     const float of_each_value = kRoundingVariance * static_cast<float>(values.width());
-    const float of_all_weights = kRoundingVariance * kTile * longest;
+    const float of_all_weights = 2 * kRoundingVariance * kTile * longest;  // with a dither
     for (int first = 0; first < rows; first += kLanes) {
       const Vec of_score = variance(first), gain = load(weights.gains + first);
       const Vec squares = load(moments.squares + first);

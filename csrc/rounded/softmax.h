@@ -13,11 +13,28 @@ namespace {
 struct CoarseExp {
   static constexpr float kFit[] = {1.00044314f, 0.703448042f, 0.238428943f};
   static constexpr float kVariance = 1.5e-6f;
+  static constexpr bool kDithers = false;
 };
 struct FineExp {
   static constexpr float kFit[] = {0.999928073f, 0.693260986f, 0.242611128f, 0.0551716701f};
   static constexpr float kVariance = 2.8e-9f;
+  // Evenly faint weights would all round one way, and err by up to 4e-3 of their tile's largest.
+  static constexpr bool kDithers = true;
 };
+
+// What each key's weight gets before it is rounded. The golden ratio spreads these evenly over any
+// run of keys. They are within a half, so a hidden key keeps its 0.
+struct Dither {
+  alignas(kCacheLine) float offsets[kTile] = {};
+
+  constexpr Dither() {
+    for (int j = 0; j < kTile; ++j) {
+      const double turns = j * 0.6180339887;
+      offsets[j] = static_cast<float>(0.99 * (turns - static_cast<int>(turns) - 0.5));
+    }
+  }
+};
+constexpr Dither kDither;
 
 // A tile's scores. The true one is scores[r][j] - values.log_steps()[j] + offsets[r].
 struct ShiftedScores {
@@ -107,7 +124,10 @@ class RoundedSoftmax {
       for (int n = 0; n < kExpWays; ++n) {
         masses = multiply_add(weights[n], load(inverse_steps + at + n * kLanes), masses);
         squares = multiply_add(weights[n], weights[n], squares);
-        if (n % WideForm::kCount) continue;
+        if (Exp::kDithers) weights[n] += load(kDither.offsets + at + n * kLanes);
+      }
+      FASTERATTN_UNROLL
+      for (int n = 0; n < kExpWays; n += WideForm::kCount) {
         store_words(words + (at + n * kLanes) / WideForm::kCount, WideForm::pack(weights + n));
       }
     }

@@ -11,13 +11,19 @@ namespace {
 class Witness {
  public:
   Witness() = default;
-  Witness(Scratch& scratch, Index width)
-      : width_(width), softmax_(RunningSoftmax::take(scratch, 1, kRows, width)) {}
+  Witness(const Problem& problem, Scratch& scratch)
+      : width_(problem.value_features()),
+        // Closer where a strip may have keys that distant ones do not see.
+        strips_apart_(
+            problem.has_mask_or_bias() || problem.alibi_slopes || problem.left != kUnbounded ? 4
+                                                                                             : 16),
+        softmax_(RunningSoftmax::take(scratch, 1, kRows, width_)) {}
 
-  // Takes up the first rows of `host`, if it is one in kStripsApart, where its softmax has got to.
+  // Takes up the first rows of `host`, if it is one of the chosen, where its softmax has got to.
   void start(const Strip& host, const RunningSoftmax& so_far) {
-    // Counted from the last whole strip, which sees the most under a causal mask.
-    is_present_ = (host.sequence.queries / kTile - 1 - host.first_row / kTile) % kStripsApart == 0;
+    // Padding may take either end, and under a causal mask the first strip rounds nothing.
+    const Index index = host.first_row / kTile, last_whole = host.sequence.queries / kTile - 1;
+    is_present_ = index == last_whole || (index < last_whole && index % strips_apart_ == 1);
     if (!is_present_) return;
     strip_ = host;
     strip_.rows_per_head = kRows;
@@ -30,10 +36,10 @@ class Witness {
   const RunningSoftmax& softmax() const { return softmax_; }
 
  private:
-  // One register tile in 1,024 rows, which takes about 1% of their time.
-  static constexpr int kRows = kProductRows, kStripsApart = 16;
+  // One register tile, which takes a sixth of a strip's time.
+  static constexpr int kRows = kProductRows;
 
-  Index width_ = 0;
+  Index width_ = 0, strips_apart_ = 0;
   RunningSoftmax softmax_{};
   bool is_present_ = false;
   Strip strip_{};

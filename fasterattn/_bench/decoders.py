@@ -11,8 +11,10 @@ from torch import Tensor
 
 from fasterattn._bench.attention_share import intercepting
 from fasterattn._bench.case import OURS, Contest, WrongResult, require_right
+from fasterattn._bench.divergence import kl_by_row
 from fasterattn._bench.models import ModelCase, converted_copy, load, story_tokens
-from fasterattn._bench.peers import OWN_DENSE
+from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT
+from fasterattn._core.settings import Precision
 from fasterattn._functional.attention import attention
 from fasterattn.testing import _verify
 
@@ -93,6 +95,34 @@ class DecoderCase(ModelCase):
         found = _verify.compare(*operands, backend=backend, gradients=False, **options)
         require_right(found)
         return found[0].error
+
+
+@dataclass(frozen=True)
+class RoundedPrefillCase(ModelCase):
+    """Its error is the mean KL divergence from the exact model, over every 8th token."""
+
+    kind: str = _KIND
+    precision: Precision = "highest"
+    most_divergence: float = 0
+
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        model = load(self.kind, self.model, self.dtype).to(device)
+        ids = story_tokens(self.model, self.shape[0], self.key_count).to(device)
+        ours, exact = converted_copy(model, None, self.precision), converted_copy(model)
+
+        @torch.no_grad()
+        def prefill(model: Any, kept: int | Tensor = 1) -> Tensor:
+            return model(ids, use_cache=True, logits_to_keep=kept).logits
+
+        def check() -> dict[str, float]:
+            kept = torch.arange(0, self.key_count, 8, device=device)
+            divergence = float(kl_by_row(prefill(ours, kept), prefill(exact, kept)).mean())
+            if not divergence <= self.most_divergence:
+                raise WrongResult(f"KL divergence {divergence:.1e}, allowed {self.most_divergence}")
+            return {OURS: divergence}
+
+        models = {OURS: ours, OWN_EXACT: exact, "sdpa": model}
+        return Contest({name: functools.partial(prefill, m) for name, m in models.items()}, check)
 
 
 def _empty_cache(model: Any) -> Any:

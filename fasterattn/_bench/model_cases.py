@@ -7,14 +7,15 @@ import torch
 from fasterattn._bench import top_k_cases
 from fasterattn._bench.calls import AttentionCase
 from fasterattn._bench.case import Case
-from fasterattn._bench.decoders import DecoderCase
+from fasterattn._bench.decoders import DecoderCase, RoundedPrefillCase
 from fasterattn._bench.models import ImageCase, ModelCase, WhisperEncoderCase, fill_from_distilgpt2
 from fasterattn._bench.patterns import top_tenth
-from fasterattn._bench.peers import OWN_DENSE
+from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT
 
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _NO_LOSS = {"sdpa": 1.0}
-_smollm2 = partial(DecoderCase, floors=_NO_LOSS, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_smollm2 = partial(DecoderCase, floors=_NO_LOSS, model=_SMOLLM2)
 _prefill = partial(_smollm2, shape=(1, 9, 4096, 64))
 _generation = partial(_smollm2, shape=(1, 9, 1, 64), keys=4096, new_tokens=8)
 
@@ -42,5 +43,13 @@ CASES: list[Case] = [
                   options=top_tenth, peers=(OWN_DENSE, "sdpa", "textbook"),
                   fill=fill_from_distilgpt2),
     *top_k_cases.ON_ACTIVATIONS,
+]
+
+_rounded = partial(RoundedPrefillCase, shape=(1, 9, 4096, 64), model=_SMOLLM2)
+ROUNDED: list[Case] = [
+    _rounded("high, SmolLM2 prefill", floors={OWN_EXACT: 1.08}, precision="high",
+             most_divergence=1e-4),
+    _rounded("low, SmolLM2 prefill", floors={OWN_EXACT: 1.14}, precision="low",
+             most_divergence=5e-3),
 ]
 # fmt: on

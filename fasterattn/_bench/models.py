@@ -15,6 +15,7 @@ from fasterattn._bench.case import OURS, Case, Contest
 from fasterattn._bench.modules import Run, module_contest
 from fasterattn._convert import convert
 from fasterattn._core import extras
+from fasterattn._core.settings import Precision
 
 
 def load(kind: str, name: str, dtype: torch.dtype = torch.float32) -> Any:
@@ -28,10 +29,10 @@ def load(kind: str, name: str, dtype: torch.dtype = torch.float32) -> Any:
     return model_class.from_pretrained(name, attn_implementation="sdpa", dtype=dtype)
 
 
-def converted_copy(model: Any, top_k: int | None = None) -> Any:
+def converted_copy(model: Any, top_k: int | None = None, precision: Precision = "highest") -> Any:
     """The copy shares its weights with `model`."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return convert(copy.deepcopy(model, shared), top_k=top_k)
+    return convert(copy.deepcopy(model, shared), top_k=top_k, precision=precision)
 
 
 def story_tokens(name: str, batch: int, length: int) -> Tensor:

@@ -23,6 +23,7 @@ Options = dict[str, Any]
 Peer = Callable[[Tensor, Tensor, Tensor, Options], Call]
 
 OWN_DENSE = "fasterattn-dense"
+OWN_EXACT = "fasterattn-exact"
 OWN_INFINITE = "fasterattn-inf"
 SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
@@ -91,6 +92,11 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     )
 
 
+def sdpa_in_bfloat16(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    """torch's way to give up digits, on operands that were rounded beforehand."""
+    return sdpa(query.bfloat16(), key.bfloat16(), value.bfloat16(), options)
+
+
 def folded_sdpa(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """With each group of heads folded into the query axis, so that they share the keys' reads."""
     (_, key, value), mask, causal = sdpa_arguments(query, key, value, options)
@@ -137,6 +143,10 @@ def own_dense(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Ca
     return own(query, key, value, options | {"top_k": None, "indices": None, "index_block_size": 1})
 
 
+def own_exact(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
+    return own(query, key, value, options | {"precision": "highest"})
+
+
 def own_infinite(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """fasterattn with the same additive mask written with -inf."""
     bias = options["bias"]
@@ -163,10 +173,12 @@ def flex(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
 PEERS: dict[str, Peer] = {
     "sdpa": sdpa,
     **dict.fromkeys(SDPA_BACKENDS, sdpa),
+    "sdpa-bfloat16": sdpa_in_bfloat16,
     "sdpa-folded": folded_sdpa,
     "textbook": textbook,
     "textbook-compiled": compiled_textbook,
     OWN_DENSE: own_dense,
+    OWN_EXACT: own_exact,
     OWN_INFINITE: own_infinite,
     "flex": flex,
 }

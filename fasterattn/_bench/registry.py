@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from fasterattn._bench import derivatives, flash_cases, gpu_cases, model_cases, top_k_cases
+from fasterattn._bench import (
+    derivatives,
+    flash_cases,
+    gpu_cases,
+    model_cases,
+    precision_cases,
+    top_k_cases,
+)
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
 from fasterattn._bench.mask_mods import MaskModCase
@@ -172,6 +179,8 @@ SUITES: dict[str, list[Case]] = {
     "mkl": [*MKL],
     "sweep": [*SWEEP],
     "scaling": [*SCALING],
+    "precision": precision_cases.CASES,
+    "precision-models": model_cases.ROUNDED,
     "top-k": top_k_cases.CASES,
     "calls": AS_MODELS_CALL,
     "long": LONG_INPUTS,

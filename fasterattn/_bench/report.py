@@ -9,6 +9,7 @@ from rich.table import Table
 
 from fasterattn._bench.case import describe_size
 from fasterattn._bench.environment import environment
+from fasterattn._bench.peers import OWN_EXACT
 from fasterattn._core import strict_json
 from fasterattn._core.bench_results import FORMAT_VERSION
 
@@ -48,12 +49,15 @@ def describe_time(seconds: float) -> str:
 def to_table(results: list[Result]) -> Table:
     on_gpu = any(result["device"] != "cpu" for result in results)
     rate = "TFLOP/s: over the visible pairs. " if on_gpu else _CEILING_NOTE
+    error = "largest, against float64"
+    if any(result["contender"] == OWN_EXACT for result in results):
+        error += "; under a precision, the worst head's relative one, or a model's KL divergence"
     table = Table(
         box=box.SIMPLE_HEAD,
         pad_edge=False,
         collapse_padding=True,
         caption="Speed-up: the peer's time over fasterattn's. Best peer: that for the fastest, *. "
-        f"Error: largest, against float64. {rate}In top-k cases, sdpa is dense.",
+        f"Error: {error}. {rate}In top-k cases, sdpa is dense.",
         caption_justify="left",
     )
     table.add_column("case [B,H,L,E]", overflow="fold")

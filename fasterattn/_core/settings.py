@@ -8,6 +8,8 @@ from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
 Precision = Literal["highest", "high", "low"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 HIGHEST: Final = "highest"
+# The promise, for each head of each sequence: the norm of the error over that of the exact output.
+TOLERANCES: dict[Precision, float] = {"high": 2e-3, "low": 6e-2}
 
 
 def checked_precision(precision: Any) -> Precision:
@@ -41,4 +43,4 @@ class Settings(NamedTuple):
 
 
 EXACT = Settings(top_k=None, precision=HIGHEST)  # the defaults
-_DEFAULTS = tuple(EXACT._asdict().items())
+_DEFAULTS: tuple[tuple[str, Any], ...] = tuple(EXACT._asdict().items())

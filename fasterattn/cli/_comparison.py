@@ -13,6 +13,7 @@ from fasterattn._bench.attention_share import attention_share, intercepting
 from fasterattn._bench.case import OURS
 from fasterattn._bench.models import converted_copy
 from fasterattn._bench.timers import timer_for
+from fasterattn._core.settings import EXACT, Settings
 from fasterattn.cli import _modes, _scores
 from fasterattn.cli._report import Report, Result
 from fasterattn.cli._request import Request
@@ -25,15 +26,15 @@ Progress = Callable[[str], None]
 
 class _Variant(NamedTuple):
     name: str
-    top_k: int | None
+    settings: Settings
     model: Any
 
 
 def compare(
-    request: Request, task: Task, top_ks: list[int], repeats: int, progress: Progress
+    request: Request, task: Task, tried: list[Settings], repeats: int, progress: Progress
 ) -> Report:
-    variants = [_Variant(f"own ({task.model.config._attn_implementation})", None, task.model)]
-    variants += [_Variant(OURS, k, _converted(request, task.model, k)) for k in (None, *top_ks)]
+    variants = [_Variant(f"own ({task.model.config._attn_implementation})", EXACT, task.model)]
+    variants += [_Variant(OURS, s, _converted(request, task.model, s)) for s in (EXACT, *tried)]
     report, sees_all_attention = _checked(request, task, variants, progress)
 
     timer = timer_for(request.device)
@@ -79,8 +80,10 @@ def _checked(
     results: list[Result] = []
     calls: list[Counter[str]] = []
     for variant in variants:
-        name, top_k, model = variant
-        progress(f"checking {name}" + ("" if top_k is None else f" at k={top_k}"))
+        name, settings, model = variant
+        progress(
+            f"checking {name}" + ("" if settings == EXACT else f" with {settings.as_keywords()}")
+        )
         with _blaming(request, variant):
             with _counting_calls(model) as counts:
                 found, has_head = _scores.prediction(_modes.forward(task, model))
@@ -94,9 +97,11 @@ def _checked(
         if not results:
             own, own_made = found, made
         result = Result(
-            name, top_k, math.inf, _scores.error(found, own),
+            name, settings.top_k, math.inf, _scores.error(found, own),
             _scores.agreement(found, own, task.targets) if has_head else None,
-            _scores.perplexity(found, task.targets),
+            _scores.perplexity(found, task.targets), precision=settings.precision,
+            kl_divergence=_scores.kl_divergence(found, own, task.targets) if has_head else None,
+            least_cosine=None if has_head else _scores.least_cosine(found, own),
         )  # fmt: skip
         if request.mode == "generate":
             result = result._replace(same_tokens=int((made == own_made).sum()))
@@ -120,9 +125,9 @@ def _blaming(request: Request, variant: _Variant) -> contextlib.AbstractContextM
     return blaming(f"{request.model} does not run on {variant.name}", kind)
 
 
-def _converted(request: Request, model: Any, top_k: int | None) -> Any:
+def _converted(request: Request, model: Any, settings: Settings) -> Any:
     try:
-        return converted_copy(model, top_k)
+        return converted_copy(model, *settings)
     except ValueError as error:
         classes = [type(module).__name__.lower() for module in model.modules()]
         if any("attention" in name or "attn" in name for name in classes):

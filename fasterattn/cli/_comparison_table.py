@@ -8,7 +8,7 @@ from fasterattn.cli._report import Report, Result
 
 
 def print_report(report: Report) -> None:
-    own, dense, *sparse = report.results
+    own, dense, *approximate = report.results
     work = f"generating {report.new_tokens:,} tokens" if report.new_tokens else report.mode
     print(f"{report.model}: {report.kind}, {report.input_size}, {report.dtype} on {report.device}")
     print(f"Mode: {work}, batch {report.batch}.", *report.notes, sep="\n")
@@ -18,13 +18,16 @@ def print_report(report: Report) -> None:
         "The error is the largest difference from the first row, whose largest\n"
         f"{report.compared} is {report.largest:.3g}."
         + (f" Perplexity is that of {report.predicted}." if report.predicted else "")
-        + ("\nOver dense: the speed-up over fasterattn with no top-k." if sparse else "")
+        + ("\nOver dense: the speed-up over exact fasterattn." if approximate else "")
     )
+    if approximate and own.kl_divergence is not None:
+        divergences = (f"{row.setting} {row.kl_divergence:.1e}" for row in approximate)
+        print(f"Mean KL divergence from the first row: {', '.join(divergences)}.")
     if report.mode == "generate":
-        counts = (f"{_name(row)} {row.same_tokens}" for row in (dense, *sparse))
+        counts = (f"{_name(row)} {row.same_tokens}" for row in (dense, *approximate))
         print(f"Same tokens, of {own.same_tokens} generated: {', '.join(counts)}.")
     if report.mode == "train":
-        errors = (f"{_name(row)} {row.gradient_error:.1e}" for row in (dense, *sparse))
+        errors = (f"{_name(row)} {row.gradient_error:.1e}" for row in (dense, *approximate))
         print(f"Relative gradient error, with dropout off: {', '.join(errors)}.")
     known = report.attention_share is not None
     share = f"{report.attention_share:.1%}" if known else "unknown"
@@ -35,23 +38,26 @@ def print_report(report: Report) -> None:
 
 
 def _table(report: Report) -> Table:
-    own, dense, *sparse = report.results
+    own, dense, *approximate = report.results
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("attention", no_wrap=True)
     # On two lines, so that the figures fit in 80 columns.
-    headings = ["time", "speed-\nup", *["over\ndense"] * bool(sparse), "peak\nMB"]
+    headings = ["time", "speed-\nup", *["over\ndense"] * bool(approximate), "peak\nMB"]
     headings += [report.compared.replace(" ", "\n") + "\nerror"]
     headings += ["same\ntop-1"] * (own.agreement is not None)
+    headings += ["least\ncosine"] * (own.least_cosine is not None)
     for heading in headings + ["perplexity"] * (own.perplexity is not None):
         table.add_column(heading, justify="right", overflow="fold", no_wrap=heading == "time")
     for row in report.results:
         cells = [_name(row), f"{row.seconds * 1e3:,.1f} ms", f"{row.speedup:.2f}x"]
-        if sparse:
-            cells.append("-" if row.top_k is None else f"{dense.seconds / row.seconds:.2f}x")
+        if approximate:
+            cells.append(f"{dense.seconds / row.seconds:.2f}x" if row.setting else "-")
         cells.append("-" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.0f}")
         cells.append("-" if row is own else f"{row.error:.1e}")
         if row.agreement is not None:
             cells.append("-" if row is own else f"{row.agreement:.1%}")
+        if row.least_cosine is not None:
+            cells.append("-" if row is own else f"{row.least_cosine:.5f}")
         if row.perplexity is not None:
             cells.append(f"{row.perplexity:,.2f}")
         table.add_row(*cells)
@@ -59,4 +65,4 @@ def _table(report: Report) -> Table:
 
 
 def _name(row: Result) -> str:
-    return row.attention + ("" if row.top_k is None else f" k={row.top_k}")
+    return f"{row.attention} {row.setting}".rstrip()

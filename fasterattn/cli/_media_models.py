@@ -45,7 +45,7 @@ def sound_task(request: Request, model: Any) -> Task:
 
 def _synthetic(model: Any, inputs: dict[str, Any], size: str, medium: str) -> Task:
     task = Task(model, "encoder", inputs, size, medium).noting(
-        f"The {medium} is synthetic, so agreement under top-k says little about real inputs."
+        f"The {medium} is synthetic, so an approximation's agreement says little about real inputs."
     )
     if not model.config.is_encoder_decoder:
         return task

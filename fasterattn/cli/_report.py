@@ -15,6 +15,16 @@ class Result(NamedTuple):
     peak_bytes: int | None = None
     same_tokens: int | None = None  # of those generated for the whole batch
     gradient_error: float | None = None
+    precision: str = "highest"
+    kl_divergence: float | None = None  # the mean, from the model's own predictions
+    least_cosine: float | None = None  # of a hidden state with its own, for a model with no head
+
+    @property
+    def setting(self) -> str:
+        """What makes this row approximate; empty if nothing does."""
+        if self.top_k is not None:
+            return f"k={self.top_k}"
+        return "" if self.precision == "highest" else self.precision
 
 
 class Report(NamedTuple):
@@ -26,7 +36,7 @@ class Report(NamedTuple):
     compared: str  # "logit", or "hidden state" for a model with no head
     largest: float  # in size, under the model's own attention
     predicted: str | None  # what the perplexity is of
-    results: list[Result]  # the model's own attention, ours dense, and then each top-k
+    results: list[Result]  # the model's own attention, ours exact, each precision and each top-k
     input: str = "text"
     input_size: str = ""
     synthetic: bool = False

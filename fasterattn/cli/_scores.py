@@ -1,4 +1,4 @@
-"""How far one attention's predictions are from another's. All arithmetic is in float32."""
+"""How far one attention's predictions are from another's. Arithmetic is in float32 or wider."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cosine_similarity, cross_entropy
 
+from fasterattn._bench.divergence import kl_by_row
 from fasterattn.cli._task import IGNORED
 
 _PIECE_ELEMENTS = 2**22  # logits can take gigabytes, so they are widened 16 MB at a time
@@ -46,6 +47,18 @@ def perplexity(logits: Tensor, targets: Tensor | None) -> float | None:
     pairs = zip(_pieces(logits), targets.flatten().split(_rows_per_piece(logits)), strict=True)
     sums = [cross_entropy(*pair, ignore_index=IGNORED, reduction="sum") for pair in pairs]
     return float((torch.stack(sums).sum() / (targets != IGNORED).sum()).exp())
+
+
+def kl_divergence(logits: Tensor, own: Tensor, targets: Tensor | None) -> float | None:
+    if logits.shape[-1] == 1:  # a score, and no distribution
+        return None
+    rows = torch.cat([kl_by_row(*pair) for pair in zip(_pieces(logits), _pieces(own), strict=True)])
+    return float((rows if targets is None else rows[targets.flatten() != IGNORED]).mean())
+
+
+def least_cosine(found: Tensor, own: Tensor) -> float:
+    pairs = zip(_pieces(found), _pieces(own), strict=True)
+    return float(torch.stack([cosine_similarity(*pair).min() for pair in pairs]).min())
 
 
 def gradient_error(found: list[Tensor], own: list[Tensor]) -> float:

@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(report: Report) -> Verdict:
-    own, dense, *sparse = report.results
+    own, dense, *approximate = report.results
     gain = f"{dense.speedup:.2f}x"
     if not math.isfinite(dense.error):
         return Verdict("unknown", None, f"cannot tell: some {report.compared}s are not finite.")
@@ -38,12 +38,17 @@ def verdict(report: Report) -> Verdict:
     # Half of the digits: rounding through a whole network stays well within that.
     if dense.error > math.sqrt(torch.finfo(getattr(torch, report.dtype)).eps) * report.largest:
         text += f", and its {report.compared}s differ by up to {dense.error:.2g}"
-    gaining = [row for row in sparse if _change(own, row) == _change(dense, row) == "faster"]
-    if gaining:
-        best = min(gaining, key=lambda row: row.seconds)
-        text += f"; k={best.top_k} gives {best.speedup:.2f}x, {_cost(report, best)}"
-    elif sparse:
-        text += "; top-k adds no real gain"
+    for kind, rows in (
+        ("rounding", [row for row in approximate if row.top_k is None]),
+        ("top-k", [row for row in approximate if row.top_k is not None]),
+    ):
+        gaining = [row for row in rows if _change(own, row) == _change(dense, row) == "faster"]
+        if gaining:
+            best = min(gaining, key=lambda row: row.seconds)
+            setting = best.setting if best.top_k else f'precision="{best.precision}"'
+            text += f"; {setting} gives {best.speedup:.2f}x, {_cost(report, best)}"
+        elif rows:
+            text += f"; {kind} adds no real gain"
     return Verdict(outcome, noise, text + ".")
 
 
@@ -61,7 +66,7 @@ def _change(before: Result, after: Result) -> str:
 
 
 def _cost(report: Report, row: Result) -> str:
-    """What top-k does to the results."""
+    """What an approximation does to the results."""
     if report.synthetic:
         return "at a cost in quality that synthetic input cannot show"
     costs = []

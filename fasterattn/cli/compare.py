@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from fasterattn._core import extras
+from fasterattn._core.settings import EXACT, PRECISIONS, TOLERANCES
 from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
 from fasterattn.cli._request import AUDIO_SECONDS, MAX_TOKENS, NEW_TOKENS, Request
@@ -32,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU, or else cpu)")
     add("--top-k", type=_counts, default=[], metavar="K[,K...]",
         help="also try these k, as in 16,64")
+    add("--precision", type=_precisions, default=[], metavar="P[,P]",
+        help="also try high, low or both")
     add("--repeats", type=positive_count, default=3, metavar="N",
         help="time each variant N times and report the best (default: %(default)s)")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -66,8 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
         _loading.quiet(),
     ):
         task = _loading.load(request)
-        top_ks, repeats = arguments.top_k, arguments.repeats
-        report = _comparison.compare(request, task, top_ks, repeats, status.update)
+        tried = [EXACT._replace(precision=precision) for precision in arguments.precision]
+        tried += [EXACT._replace(top_k=top_k) for top_k in arguments.top_k]
+        report = _comparison.compare(request, task, tried, arguments.repeats, status.update)
     if not math.isfinite(report.largest):
         print(
             f"The model's own attention gives a {report.compared} of {report.largest}.",
@@ -87,6 +91,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _request(arguments: argparse.Namespace) -> Request:
     if arguments.new_tokens is not None and arguments.mode != "generate":
         raise CommandError(f"--new-tokens needs --mode generate, and the mode is {arguments.mode}")
+    if arguments.precision and arguments.mode == "train":
+        raise CommandError("--precision does nothing in --mode train, which is always exact")
     return Request(
         arguments.model,
         use_device(arguments.device),
@@ -120,6 +126,14 @@ def read_text(name: str) -> str:
 
 def _counts(text: str) -> list[int]:
     return list(dict.fromkeys(positive_count(part) for part in text.split(",")))
+
+
+def _precisions(text: str) -> list[str]:
+    """Without "highest", which is always tried."""
+    given = [part.strip() for part in text.split(",")]
+    if not set(given) <= set(PRECISIONS):
+        raise argparse.ArgumentTypeError(f"expected high, low or high,low, got {text!r}")
+    return [precision for precision in TOLERANCES if precision in given]
 
 
 def _seconds(text: str) -> float:

@@ -51,7 +51,7 @@ def with_gradients(function, inputs):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("route", ROUTES)
 def test_one_function_rounds_in_inference_and_trains_exactly(route):
-    inputs = operands(130)
+    inputs = operands(200)
     rounded, exact = Attend()(*inputs), with_gradients(Attend("highest"), inputs)
     assert not torch.equal(rounded, exact[0])
     function = ROUTES[route](Attend(), inputs)
@@ -62,13 +62,13 @@ def test_one_function_rounds_in_inference_and_trains_exactly(route):
 
 
 def test_forward_mode_is_exact():
-    inputs = operands(130)
+    inputs = operands(200)
     results = [torch.func.jvp(Attend(each), inputs, inputs) for each in ("low", "highest")]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_weights_and_the_output_that_they_make_are_exact():
-    tokens, module = torch.randn(130, 1, 32), fasterattn.nn.MultiheadAttention(32, 2)
+    tokens, module = torch.randn(200, 1, 32), fasterattn.nn.MultiheadAttention(32, 2)
     with torch.no_grad():
         exact = module(tokens, tokens, tokens)
         module.precision = "low"

@@ -2,11 +2,15 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 import pytest
 import torch
+from support.rounding import no_guard
 
+from fasterattn._bench.case import WrongResult
 from fasterattn._bench.registry import SUITES
+from fasterattn._core.extension import extension
 from fasterattn.backends import cpu
 from fasterattn.cli import _bench_cases, bench, main
 
@@ -95,3 +99,12 @@ def test_only_takes_each_name_as_the_table_prints_it(suite):
 def test_a_whole_name_leaves_out_longer_ones():
     assert {case.family for case in chosen("--only=dense forward")} == {"dense forward"}
     assert len({case.family for case in chosen("--only=dense-forward")}) == 2
+
+
+@pytest.mark.skipif(extension.instruction_set() == "portable", reason="it stays exact")
+def test_a_broken_promise_of_precision_is_not_timed():
+    [case] = chosen("--suite=precision", "--only=low, too sharp to round")
+    contest = replace(case, shape=(1, 2, 256, 32)).prepare(torch.device("cpu"), "cpu")
+    assert contest.check().keys() == {"fasterattn", "fasterattn-exact"}
+    with no_guard(), pytest.raises(WrongResult):
+        contest.check()

@@ -3,9 +3,11 @@ import math
 
 import pytest
 import torch
+import transformers
 from drop_ins import hub, tiny_models
 from support.comparing import WORDS, report, run, saved
 
+from fasterattn._core.extension import extension
 from fasterattn.cli._comparison_table import print_report
 from fasterattn.cli._report import Report, Result
 from fasterattn.cli.compare import read_text
@@ -33,6 +35,33 @@ def test_each_kind_of_model(model_type, kind, tmp_path, capsys, kernel_calls):
     assert narrow["error"] > 1000 * max(dense["error"], wide["error"])
     assert own["error"] == 0 and dense["agreement"] == 1
     assert abs(math.log(dense["perplexity"] / own["perplexity"])) < narrow["error"] / 100
+
+
+@pytest.mark.skipif(extension.instruction_set() == "portable", reason="it stays exact")
+@pytest.mark.parametrize("has_head", [True, False])
+def test_each_precision_comes_with_its_quality(has_head, tmp_path, capsys, kernel_calls):
+    config = transformers.GPT2Config(
+        vocab_size=10, n_positions=300, n_embd=32, n_layer=1, n_head=2, initializer_range=0.1
+    )
+    model = (transformers.GPT2LMHeadModel if has_head else transformers.GPT2Model)(config)
+    flags = saved(tmp_path, model, 300), "--precision", "low, high", "--top-k", "2"
+    rows = report(capsys, *flags)["results"][1:]
+    assert [row["precision"] for row in rows] == ["highest", "high", "low", "highest"]
+    assert {problem.precision for _, problem in kernel_calls} == {None, "high", "low"}
+    exact, _, low, sparse = (row["kl_divergence" if has_head else "error"] for row in rows)
+    assert 0 <= exact < low < sparse
+    assert (rows[3]["least_cosine"] is None) if has_head else rows[3]["least_cosine"] < 0.999
+    assert run(*flags) == 0
+    output = capsys.readouterr().out
+    assert "fasterattn low" in output and ("KL divergence" if has_head else "cosine") in output
+
+
+def test_a_precision_that_cannot_apply_is_refused(capsys):
+    with pytest.raises(CommandError, match="always exact"):
+        run("any", "--precision", "low", "--mode", "train")
+    with pytest.raises(SystemExit):
+        run("any", "--precision", "medium")
+    assert "expected high, low or high,low" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])

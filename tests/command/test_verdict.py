@@ -55,3 +55,14 @@ def test_top_k_comes_with_its_cost():
 @pytest.mark.parametrize("dense, sparse", [(0.5, 0.49), (2.0, 1.0)])
 def test_top_k_must_beat_both_dense_times(dense, sparse):
     assert "top-k adds no real gain" in judged(STEADY, (dense,) * 3, (sparse,) * 3).text
+
+
+def test_rounding_and_top_k_each_get_their_word():
+    def row(seconds, top_k=None, **fields):
+        rounds = (seconds,) * 3
+        return Result("", top_k, seconds, 0.1, 0.99, 20.0, rounds, 1 / seconds, **fields)
+
+    rows = [row(1), row(1), row(0.9, precision="high"), row(0.8, precision="low"), row(1, 64)]
+    text = verdict(Report("m", "decoder", "cpu", 9, 9, "logit", 1e4, "", rows)).text
+    assert 'precision="low" gives 1.25x, with 1.0% of first choices changed' in text
+    assert text.endswith("top-k adds no real gain.")

@@ -5,8 +5,11 @@ import torch
 import transformers
 from drop_ins import hub
 from drop_ins.agreement import assert_agrees
+from support.rounding import TOLERANCES, head_errors, rounds
 
 import fasterattn
+from fasterattn._bench.models import story_tokens
+from fasterattn._core.extension import extension
 
 pytestmark = pytest.mark.download
 
@@ -52,3 +55,26 @@ def test_bert_finds_its_own_entities(kernel_calls):
     inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
     words = inputs["attention_mask"].bool()
     assert_agrees(logits_at(words, ours), logits_at(words, own), **inputs)
+
+
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "dslim/bert-base-NER", "openai/whisper-tiny"]
+)
+@torch.no_grad()
+def test_precision_keeps_its_promise_on_every_head_of_a_real_model(name, kernel_calls):
+    hub.require(name)
+    model = fasterattn.convert(transformers.AutoModel.from_pretrained(name))
+    if "whisper" in name:
+        model.encoder(torch.randn(1, 80, 300).repeat_interleave(10, 2) / 2)
+    else:
+        model(story_tokens(name, 1, 512))
+    layers = [problem for _, problem in kernel_calls]
+    for precision, tolerance in TOLERANCES.items():
+        errors = []
+        for layer in layers:
+            options = {"causal": layer.right == 0, "scale": layer.scale}
+            output = fasterattn.attention(*layer[:3], precision=precision, **options)
+            errors += head_errors(output, fasterattn.attention(*layer[:3], **options))
+        assert torch.cat(errors).max() <= tolerance
+        if rounds(extension.instruction_set(), precision):
+            assert (torch.cat(errors) > 0).float().mean() > 0.9

@@ -9,13 +9,13 @@ import torch
 from support.inputs import operands
 from support.rounding import TOLERANCES, excess_error, no_guard, rounds
 
-QUERIES, KEYS, SIZE = 128, 256, 32
+QUERIES, KEYS, SIZE = 192, 256, 32
 HARD, DISARMED = {}, {}
 
 
 @pytest.fixture(autouse=True)
 def rounding(target):
-    if not rounds(target, "low"):
+    if not rounds(target.name, "low"):
         pytest.skip("this target stays exact")
 
 
@@ -108,8 +108,8 @@ def a_sink_that_leaves_a_tiny_output(query, key, value):
 
 @disarmed
 def large_shared_offsets(query, key, value):
-    query[..., :8] += 30
-    key[..., 8:16] += 30
+    query[..., :8] += 20
+    key[..., 8:16] += 20
     value += 1000
 
 
@@ -163,16 +163,41 @@ def test_what_needs_no_guard_is_still_rounded(target, name, precision):
     inputs, options = changed_by(DISARMED[name])
     error, was_rounded = excess_error(inputs, precision, **options)
     assert error <= TOLERANCES[precision]
-    assert was_rounded == rounds(target, precision)
+    assert was_rounded == rounds(target.name, precision)
 
 
 @pytest.mark.parametrize("gap", [9.6, 9.8])
 def test_evenly_faint_weights_that_all_round_one_way(gap):
     query, key, value = operands(QUERIES, KEYS, heads=1, size=SIZE)
     bias = torch.where(torch.arange(KEYS) % 64 == 0, gap, 0)
+    bias = bias * torch.where(torch.arange(QUERIES) % 64 < 6, 2, 1)[:, None]  # not the witnesses
     inputs = query * 0, key, torch.ones_like(value)
     inputs[2][..., ::64, ::2] = -1
     assert excess_error(inputs, "high", bias=bias)[0] <= TOLERANCES["high"]
+
+
+@pytest.mark.parametrize("seen_by", ["first rows", "middle document"])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_roundings_that_agree_in_a_part_of_a_head(seen_by, precision):
+    part, _ = changed_by(repeated_keys_whose_roundings_agree)
+    inputs = operands(4 * QUERIES, 3 * KEYS, heads=1, size=SIZE)
+    mask = torch.zeros(4 * QUERIES, 3 * KEYS, dtype=torch.bool)
+    rows = slice(QUERIES, 2 * QUERIES) if seen_by == "middle document" else slice(0, 64)
+    if seen_by == "middle document":
+        mask[:QUERIES, :KEYS] = mask[2 * QUERIES :, 2 * KEYS :] = True
+    mask[rows, KEYS : 2 * KEYS] = True
+    inputs[0][:, :, rows] = part[0][:, :, : rows.stop - rows.start]
+    for whole, own in zip(inputs[1:], part[1:], strict=True):
+        whole[:, :, KEYS : 2 * KEYS] = own
+    assert excess_error(inputs, precision, mask=mask)[0] <= TOLERANCES[precision]
+
+
+def test_an_output_too_large_to_square_clears_nothing():
+    query, key, value = operands(QUERIES, KEYS, heads=1, size=SIZE)
+    value[..., 0, :] = 1e30
+    mask = torch.ones(QUERIES, KEYS, dtype=torch.bool)
+    mask[:, 0] = torch.arange(QUERIES) == 10
+    assert not excess_error((query, key, value), "low", mask=mask)[1]
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-15, 1e-6, 1e6, 1e15, 1e30])

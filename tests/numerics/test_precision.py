@@ -10,7 +10,7 @@ from support.rounding import TOLERANCES, excess_error, head_errors, rounds
 import fasterattn
 from fasterattn import flash_attn
 
-QUERIES, KEYS = 150, 250
+QUERIES, KEYS = 200, 250
 
 
 @pytest.fixture(params=TOLERANCES)
@@ -28,7 +28,7 @@ def on_cpu(target):
 def assert_rounded_within_promise(target, inputs, precision, **options):
     error, was_rounded = excess_error(inputs, precision, **options)
     assert error <= TOLERANCES[precision]
-    assert was_rounded == rounds(target, precision, inputs[0].dtype)
+    assert was_rounded == rounds(target.name, precision, inputs[0].dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=dtype_name)
@@ -38,7 +38,7 @@ def test_each_dtype_and_head_size(on_cpu, precision, dtype, size, value_size):
     assert_rounded_within_promise(on_cpu, inputs, precision)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(128, 128), (129, 175), (191, 191), (600, 130)])
+@pytest.mark.parametrize(("queries", "keys"), [(192, 128), (193, 175), (255, 191), (600, 130)])
 def test_lengths_that_end_within_a_tile(on_cpu, precision, queries, keys):
     assert_rounded_within_promise(on_cpu, operands(queries, keys, heads=1, size=32), precision)
 
@@ -49,7 +49,7 @@ def additive(fill):
 
 OPTIONS = {
     "causal": lambda: {"causal": True, "query_offset": KEYS - QUERIES},
-    "window": lambda: {"window": (170, 40), "query_offset": 90},
+    "window": lambda: {"window": (170, 40), "query_offset": 50},
     "mask": lambda: {"mask": torch.rand(4, QUERIES, KEYS) < 0.5},
     "padding": lambda: {"mask": torch.arange(KEYS) < 180},
     "empty-rows": lambda: {"mask": (torch.rand(QUERIES, 1) < 0.8).expand(-1, KEYS)},
@@ -90,7 +90,7 @@ def test_a_row_of_huge_bias_weighs_its_keys_alike_whatever_their_values(on_cpu, 
 
 
 def test_each_packed_sequence_has_the_bits_that_it_has_alone(on_cpu, precision):
-    lengths = [(200, 200), (0, 10), (5, 300), (130, 260), (140, 0), (128, 128)]
+    lengths = [(200, 200), (0, 10), (5, 300), (260, 260), (200, 0), (192, 192)]
     starts = [offsets(*each) for each in zip(*lengths, strict=True)]
     query = torch.randn(starts[0][-1], 2, 16)
     key, value = torch.randn(2, starts[1][-1], 1, 16)
@@ -104,12 +104,12 @@ def test_each_packed_sequence_has_the_bits_that_it_has_alone(on_cpu, precision):
         assert torch.equal(output[rows], alone)
         errors = head_errors(alone.transpose(0, 1), exact[rows].transpose(0, 1))
         assert (errors <= TOLERANCES[precision]).all()
-        assert errors.any() == (min(queries, keys) >= 128 and rounds(on_cpu, precision))
+        assert errors.any() == (min(queries, keys) >= 192 and rounds(on_cpu.name, precision))
 
 
 def test_a_prompt_on_a_paged_cache(on_cpu, precision):
     query, (keys, values) = torch.randn(2, QUERIES, 2, 16), torch.randn(2, 40, 16, 1, 16)
-    table, lengths = torch.randperm(40).view(2, 20).int(), torch.tensor([300, 170])
+    table, lengths = torch.randperm(40).view(2, 20).int(), torch.tensor([300, 210])
     output, exact = (
         flash_attn.flash_attn_with_kvcache(
             query, keys, values, cache_seqlens=lengths, block_table=table, precision=each
@@ -118,7 +118,7 @@ def test_a_prompt_on_a_paged_cache(on_cpu, precision):
     )
     errors = head_errors(output, exact)
     assert errors.max() <= TOLERANCES[precision]
-    assert errors.all() == rounds(on_cpu, precision)
+    assert errors.all() == rounds(on_cpu.name, precision)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, 1e30])
@@ -126,17 +126,17 @@ def test_a_prompt_on_a_paged_cache(on_cpu, precision):
 @pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
 def test_what_is_hidden_stays_hidden(on_cpu, precision, poison, by, operand):
     inputs = list(operands(QUERIES, KEYS, heads=1))
-    seen = torch.arange(KEYS) < 200
+    seen = torch.arange(KEYS) < 225
     options = {
         "mask": {"mask": seen},
         "bias": {"bias": seen.log()},
-        "causal": {"causal": True, "query_offset": 50},
+        "causal": {"causal": True, "query_offset": 25},
     }[by]
     exact = fasterattn.attention(*inputs, **options)
     inputs[operand][:, :, ~seen] = poison
     error = head_errors(fasterattn.attention(*inputs, precision=precision, **options), exact)
     assert error <= TOLERANCES[precision]
-    assert (error > 0) == rounds(on_cpu, precision)
+    assert (error > 0) == rounds(on_cpu.name, precision)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
@@ -191,14 +191,14 @@ def test_options_that_stay_exact(on_cpu, option):
 
 
 @pytest.mark.parametrize(
-    "inputs", [{"queries": 20, "keys": 300}, {"queries": 130, "dtype": torch.float64}], ids=str
+    "inputs", [{"queries": 20, "keys": 300}, {"queries": 200, "dtype": torch.float64}], ids=str
 )
 def test_short_or_float64_inputs_stay_exact(on_cpu, inputs):
     assert not excess_error(operands(**inputs), "low")[1]
 
 
 def test_gradients_are_exact_on_every_backend(target):
-    inputs = [target.place(x).requires_grad_() for x in operands(128, heads=1)]
+    inputs = [target.place(x).requires_grad_() for x in operands(192, 128, heads=1)]
     results = []
     for precision in ("low", "highest"):
         output = fasterattn.attention(*inputs, precision=precision, backend=target.backend)

@@ -11,13 +11,12 @@ from fasterattn._core.extension import extension
 TOLERANCES = {"high": 2e-3, "low": 6e-2}
 
 
-def rounds(target, precision, dtype=torch.float32):
-    """Whether the target has products that are cheaper than its exact ones."""
-    if target.backend != "cpu" or target.name == "portable":
-        return False
-    if target.name == "neon":
+def rounds(name, precision, dtype=torch.float32):
+    """Whether the target of this name has products that are cheaper than its exact ones."""
+    if name == "neon":
         return precision == "low" and extension.has_screen()
-    return precision == "low" or (target.name, dtype) != ("avx512_bf16", torch.bfloat16)
+    is_paired = name == "avx512_bf16" and dtype is torch.bfloat16
+    return name.startswith("avx") and (precision == "low" or not is_paired)
 
 
 @contextlib.contextmanager

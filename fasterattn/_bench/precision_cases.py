@@ -1,0 +1,84 @@
+"""`precision` on the CPU. Its first peer is fasterattn's own exact kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fasterattn._bench import patterns, peers
+from fasterattn._bench.calls import AttentionCase
+from fasterattn._bench.case import OURS, Case, WrongResult
+from fasterattn._bench.peers import OWN_EXACT, Call, Options
+from fasterattn._core.settings import TOLERANCES, Precision
+
+_LONG, _BERT = (1, 8, 2048, 64), (4, 12, 512, 64)
+_NO_LOSS, _GAIN = (0.95, 0.95), (1.05, 1.1)
+
+
+@dataclass(frozen=True)
+class PrecisionCase(AttentionCase):
+    """A contender's error is that of its worst head, as a share of that head's norm."""
+
+    precision: Precision = "highest"
+
+    def _arguments(self, device: torch.device) -> tuple[list[Tensor], Options]:
+        operands, options = super()._arguments(device)
+        return operands, options | {"precision": self.precision}
+
+    @torch.no_grad()
+    def _check_outputs(
+        self, calls: dict[str, Call], operands: list[Tensor], options: Options
+    ) -> dict[str, float]:
+        query, key, value = (x.double() for x in operands)
+        exact = peers.own_exact(query, key, value, options)()
+        errors = {
+            name: float(((call() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max())
+            for name, call in calls.items()
+        }
+        if not errors[OURS] <= (allowed := TOLERANCES[self.precision] + errors[OWN_EXACT]):
+            raise WrongResult(f"{OURS}: error {errors[OURS]:.2e}, allowed {allowed:.2e}")
+        return errors
+
+
+def _too_sharp(query: Tensor, *_: Tensor) -> None:
+    query *= 1000
+
+
+def _cancelling(_: Tensor, key: Tensor, value: Tensor) -> None:
+    """No norm gives this away, so the guard finds it only in the output."""
+    half = key.shape[2] // 2
+    key[:, :, half:] = key[:, :, :half]
+    value[:, :, half:] = -0.999 * value[:, :, :half]
+
+
+def _both(
+    family: str, shape: tuple[int, int, int, int], floors: tuple[float, float], **fields: Any
+) -> list[Case]:
+    """`floors` are those of AVX2."""
+    fields.setdefault("peers", (OWN_EXACT, "sdpa"))
+    return [
+        PrecisionCase(f"{name}, {family}", shape, {OWN_EXACT: floor}, precision=name, **fields)
+        for name, floor in zip(TOLERANCES, floors, strict=True)
+    ]
+
+
+_EVERY_PEER = OWN_EXACT, "sdpa", "sdpa-bfloat16", "openvino"
+CASES: list[Case] = [
+    *_both("dense", _LONG, (1.3, 1.55), peers=_EVERY_PEER),
+    *_both("causal", _LONG, (1.25, 1.45), peers=_EVERY_PEER, options=patterns.causal),
+    *_both("dense", _BERT, (1.2, 1.35), peers=_EVERY_PEER),
+    *_both("dense", (1, 8, 2048, 128), (1.3, 1.55), peers=_EVERY_PEER),
+    *_both("dense", (8, 12, 197, 64), _GAIN),
+    *_both("dense", (1, 2, 8192, 64), _GAIN),
+    *_both("dense", (4, 12, 512, 32), _GAIN),
+    *_both("dense", (1, 8, 1000, 80), _GAIN),
+    *_both("bfloat16", _LONG, _GAIN, dtype=torch.bfloat16),
+    *_both("padding mask", _BERT, _GAIN, options=patterns.padding),
+    *_both("T5 bias", (4, 8, 512, 64), _GAIN, options=patterns.t5_bias),
+    *_both("short", (32, 12, 128, 64), _NO_LOSS),
+    *_both("short and causal", (8, 12, 256, 64), _NO_LOSS, options=patterns.causal),
+    *_both("tiny call", (1, 8, 1, 64), _NO_LOSS, keys=32),
+    *_both("too sharp to round", _LONG, _NO_LOSS, fill=_too_sharp, peers=(OWN_EXACT,)),
+    *_both("values that cancel", _LONG, _NO_LOSS, fill=_cancelling, peers=(OWN_EXACT,)),
+]
