@@ -31,6 +31,10 @@ def disarmed(change):
     return change
 
 
+def nearly_repeat(key):
+    key[..., 128:, :] = key[..., :128, :] + 0.01 * torch.randn(128, SIZE)
+
+
 @hard
 def outlier_channels(query, key, value):
     query[..., 0] *= 300
@@ -53,11 +57,13 @@ def two_shared_offsets(query, key, value):
 
 @hard
 def sharp_heads(query, key, value):
+    nearly_repeat(key)
     query *= 100
 
 
 @hard
 def huge_scale(query, key, value):
+    nearly_repeat(key)
     return {"scale": 30.0}
 
 
@@ -84,7 +90,7 @@ def giant_values_that_cancel_for_a_few_rows(query, key, value):
 
 @hard
 def values_that_cancel_in_pairs(query, key, value):
-    key[..., 128:, :] = key[..., :128, :] + 0.01 * torch.randn(128, SIZE)
+    nearly_repeat(key)
     value[..., 128:, :] = -value[..., :128, :]
 
 
