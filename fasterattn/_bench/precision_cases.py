@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fasterattn._bench import patterns, peers
 from fasterattn._bench.calls import AttentionCase
-from fasterattn._bench.case import OURS, Case, WrongResult
+from fasterattn._bench.case import OURS, Case, require_right
 from fasterattn._bench.peers import OWN_EXACT, Call, Options
 from fasterattn._core.settings import TOLERANCES, Precision
+from fasterattn.testing._rounding import deviation, worst_head_error
 
 _LONG, _BERT = (1, 8, 2048, 64), (4, 12, 512, 64)
 _NO_LOSS, _GAIN = (0.95, 0.95), (1.05, 1.1)
@@ -31,14 +32,10 @@ class PrecisionCase(AttentionCase):
         self, calls: dict[str, Call], operands: list[Tensor], options: Options
     ) -> dict[str, float]:
         query, key, value = (x.double() for x in operands)
-        exact = peers.own_exact(query, key, value, options)()
-        errors = {
-            name: float(((call() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).max())
-            for name, call in calls.items()
-        }
-        if not errors[OURS] <= (allowed := TOLERANCES[self.precision] + errors[OWN_EXACT]):
-            raise WrongResult(f"{OURS}: error {errors[OURS]:.2e}, allowed {allowed:.2e}")
-        return errors
+        oracle = peers.own_exact(query, key, value, options)()
+        outputs = {name: call() for name, call in calls.items()}
+        require_right([deviation(self.precision, outputs[OURS], outputs[OWN_EXACT], oracle)])
+        return {name: worst_head_error(output, oracle) for name, output in outputs.items()}
 
 
 def _too_sharp(query: Tensor, *_: Tensor) -> None:

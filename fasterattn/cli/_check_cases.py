@@ -2,17 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from fasterattn._core.cache_step import Step
+from fasterattn._core.settings import TOLERANCES
 from fasterattn._core.sparse_mask import SparseMask
+from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import Cache
 from fasterattn._operators import cache_step
 from fasterattn.flash_attn import _step
+from fasterattn.testing._rounding import deviation
 from fasterattn.testing._verify import Deviation
 
 # Each takes its own route. Only inference has the kernels round and store a 16-bit output, and
@@ -84,6 +87,20 @@ def problems(dtype: torch.dtype, device: str) -> dict[str, dict[str, Any]]:
 def calls_of(problem: dict[str, Any]) -> list[str]:
     """No gradient passes through a KV cache."""
     return ["inference"] if "cache" in problem else list(CALLS)
+
+
+def rounding_deviations(dtype: torch.dtype) -> Iterator[tuple[str, Deviation]]:
+    """Of each precision, on the CPU and on enough tokens for it to round."""
+    generator = torch.Generator().manual_seed(0)
+    operands = torch.randn(3, 1, 2, 300, 72, generator=generator).to(dtype)
+    bias = torch.randn(300, 300, generator=generator)
+    variants: dict[str, dict[str, Any]] = {"causal": {"causal": True}, "bias": {"bias": bias}}
+    for name, options in variants.items():
+        attend = partial(attention, **options)
+        exact, oracle = attend(*operands), attend(*operands.double(), backend="reference")
+        for precision in TOLERANCES:
+            found = deviation(precision, attend(*operands, precision=precision), exact, oracle)
+            yield f"{name}, {precision} precision, inference", found
 
 
 def step_deviations(dtype: torch.dtype, device: str) -> list[Deviation]:

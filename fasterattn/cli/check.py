@@ -133,6 +133,8 @@ def _deviations(
                 given = problems[name] | _check_cases.CALLS[call]
                 for found in _verify.compare(**given, backend=_GPU if on_gpu else "cpu"):
                     yield f"{name}, {call}", found
+        if not on_gpu:
+            yield from _check_cases.rounding_deviations(dtype)
 
 
 def _by_kernels_and_dtype(results: list[dict[str, Any]]) -> list[dict[str, Any]]:

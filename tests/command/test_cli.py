@@ -101,6 +101,16 @@ def test_check_catches_a_fault_in_the_fast_path(monkeypatch):
     }
 
 
+def test_check_catches_a_broken_promise_of_precision(monkeypatch):
+    fast = extension.forward_if_simple
+    monkeypatch.setattr(
+        cpu, "forward_if_simple", lambda *x: fast(*x) * 1.003 if x[-1] == "high" else fast(*x)
+    )
+    assert mismatches_of_check("float32") == {
+        f"{name}, high precision, inference" for name in ("causal", "bias")
+    }
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_check_catches_a_fault_in_the_stores_of_inference(dtype, monkeypatch):
     forward = extension.forward
