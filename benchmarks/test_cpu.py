@@ -17,7 +17,7 @@ SECONDS_EACH = {
     "sweep": 2,
     "scaling": 3,
     "models": 30,
-    "precision": 4,
+    "precision": 8,
     "precision-models": 150,
     "long": 4,
     "top-k": 4,

@@ -128,7 +128,8 @@ template <class Products, class... ForProducts>
 void dense_forward(const Problem& problem, const Results& results, const Visibility& visibility,
                    const ForProducts&... for_products) {
   const Index width = problem.value_features();
-  const ForwardSchedule schedule(problem, block_that_fits(problem.features() + width), true);
+  const ForwardSchedule schedule(
+      problem, block_that_fits((problem.features() + width) / Products::kBlockStretch), true);
   const int threads = useful_threads(problem), rows = schedule.shape().rows;
   Scratch scratch;
   const RunningSoftmax pieces = schedule.splits_keys()

@@ -12,6 +12,8 @@ namespace {
 
 class FloatProducts {
  public:
+  static constexpr int kBlockStretch = 1;  // of the bytes that a block may take
+
   FloatProducts(const Problem& problem, BlockShape shape, Scratch& scratch, Prefetcher& prefetcher)
       : problem_(problem),
         prefetcher_(prefetcher),

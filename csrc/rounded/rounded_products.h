@@ -15,6 +15,9 @@ namespace {
 template <class Exp>
 class RoundedProducts : public FloatProducts {
  public:
+  // Rounding a column costs more than transposing it, so more strips share it.
+  static constexpr int kBlockStretch = 2;
+
   RoundedProducts(const Problem& problem, BlockShape shape, Scratch& scratch,
                   Prefetcher& prefetcher, const Guard& guard)
       : FloatProducts(problem, shape, scratch, prefetcher),
