@@ -49,10 +49,10 @@ void scale_guard(float factor) { leniency = factor; }
 bool repays_rounding(const Problem& problem, const Sequence& sequence) {
   const Index middle = sequence.query_offset + sequence.queries / 2;
   const Index first = middle > problem.left ? middle - problem.left + kTile : 0;
-  const Index end = std::min(sequence.keys, middle + problem.right + 1);
   // A tensor may well be a causal mask.
-  const Index keys =
-      std::min(end - first, problem.has_mask_or_bias() ? sequence.keys / 2 : sequence.keys);
+  const Index edge = std::min(middle + problem.right + 1,
+                              problem.has_mask_or_bias() ? first + sequence.keys / 2 : kUnbounded);
+  const Index keys = (edge < sequence.keys ? edge - kTile / 2 : sequence.keys) - first;
   return sequence.queries >= kLeastQueries && keys >= kLeastKeys &&
          std::min(problem.features(), problem.value_features()) >= kLeastFeatures;
 }

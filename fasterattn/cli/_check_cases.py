@@ -92,8 +92,8 @@ def calls_of(problem: dict[str, Any]) -> list[str]:
 def rounding_deviations(dtype: torch.dtype) -> Iterator[tuple[str, Deviation]]:
     """Of each precision, on the CPU and on enough tokens for it to round."""
     generator = torch.Generator().manual_seed(0)
-    operands = torch.randn(3, 1, 2, 300, 72, generator=generator).to(dtype)
-    bias = torch.randn(300, 300, generator=generator)
+    operands = torch.randn(3, 1, 2, 400, 72, generator=generator).to(dtype)
+    bias = torch.randn(400, 400, generator=generator)
     variants: dict[str, dict[str, Any]] = {"causal": {"causal": True}, "bias": {"bias": bias}}
     for name, options in variants.items():
         attend = partial(attention, **options)

@@ -41,10 +41,10 @@ def test_each_kind_of_model(model_type, kind, tmp_path, capsys, kernel_calls):
 @pytest.mark.parametrize("has_head", [True, False])
 def test_each_precision_comes_with_its_quality(has_head, tmp_path, capsys, kernel_calls):
     config = transformers.GPT2Config(
-        vocab_size=10, n_positions=300, n_embd=32, n_layer=1, n_head=2, initializer_range=0.1
+        vocab_size=10, n_positions=400, n_embd=32, n_layer=1, n_head=2, initializer_range=0.1
     )
     model = (transformers.GPT2LMHeadModel if has_head else transformers.GPT2Model)(config)
-    flags = saved(tmp_path, model, 300), "--precision", "low, high", "--top-k", "2"
+    flags = saved(tmp_path, model, 400), "--precision", "low, high", "--top-k", "2"
     rows = report(capsys, *flags)["results"][1:]
     assert [row["precision"] for row in rows] == ["highest", "high", "low", "highest"]
     assert {problem.precision for _, problem in kernel_calls} == {None, "high", "low"}

@@ -58,7 +58,7 @@ def test_a_wrong_model_is_not_timed(family, tmp_path, monkeypatch):
 
 def test_a_rounded_prefill_is_timed_only_within_its_divergence(tmp_path, kernel_calls):
     saved(tmp_path, tiny_models.build("llama", "eager", hidden_size=64, head_dim=16))
-    case = replace(model_cases.ROUNDED[1], model=str(tmp_path), shape=(1, 4, 256, 16))
+    case = replace(model_cases.ROUNDED[1], model=str(tmp_path), shape=(1, 4, 400, 16))
     contest = case.prepare(torch.device("cpu"), "cpu")
     for call, expected in zip(contest.contenders.values(), ({"low"}, {None}, set()), strict=True):
         kernel_calls.clear()

@@ -9,7 +9,8 @@ import torch
 from support.inputs import operands
 from support.rounding import TOLERANCES, excess_error, no_guard, rounds
 
-QUERIES, KEYS, SIZE = 192, 256, 32
+QUERIES, KEYS, SIZE = 192, 320, 32
+HALF = KEYS // 2
 HARD, DISARMED = {}, {}
 
 
@@ -32,7 +33,7 @@ def disarmed(change):
 
 
 def nearly_repeat(key):
-    key[..., 128:, :] = key[..., :128, :] + 0.01 * torch.randn(128, SIZE)
+    key[..., HALF:, :] = key[..., :HALF, :] + 0.01 * torch.randn(HALF, SIZE)
 
 
 @hard
@@ -91,13 +92,13 @@ def giant_values_that_cancel_for_a_few_rows(query, key, value):
 @hard
 def values_that_cancel_in_pairs(query, key, value):
     nearly_repeat(key)
-    value[..., 128:, :] = -value[..., :128, :]
+    value[..., HALF:, :] = -value[..., :HALF, :]
 
 
 @hard
 def repeated_keys_whose_roundings_agree(query, key, value):
     """The output is as large as that of independent keys, so only a witness can tell."""
-    sides = torch.tensor([1.0, -1.0]).repeat(KEYS // 2)[:, None]
+    sides = torch.tensor([1.0, -1.0]).repeat(HALF)[:, None]
     direction = torch.randn(SIZE)
     query -= 0.98 * (query @ direction)[..., None] * direction / direction.square().sum()
     query *= 1.5

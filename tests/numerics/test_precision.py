@@ -10,7 +10,7 @@ from support.rounding import TOLERANCES, excess_error, head_errors, rounds
 import fasterattn
 from fasterattn import flash_attn
 
-QUERIES, KEYS = 200, 250
+QUERIES, KEYS = 200, 310
 
 
 @pytest.fixture(params=TOLERANCES)
@@ -49,7 +49,7 @@ def additive(fill):
 
 OPTIONS = {
     "causal": lambda: {"causal": True, "query_offset": KEYS - QUERIES},
-    "window": lambda: {"window": (170, 40), "query_offset": 50},
+    "window": lambda: {"window": (200, 40), "query_offset": 110},
     "mask": lambda: {"mask": torch.rand(4, QUERIES, KEYS) < 0.5},
     "padding": lambda: {"mask": torch.arange(KEYS) < 180},
     "empty-rows": lambda: {"mask": (torch.rand(QUERIES, 1) < 0.8).expand(-1, KEYS)},
@@ -126,11 +126,11 @@ def test_a_prompt_on_a_paged_cache(on_cpu, precision):
 @pytest.mark.parametrize("operand", [1, 2], ids=["key", "value"])
 def test_what_is_hidden_stays_hidden(on_cpu, precision, poison, by, operand):
     inputs = list(operands(QUERIES, KEYS, heads=1))
-    seen = torch.arange(KEYS) < 225
+    seen = torch.arange(KEYS) < 260
     options = {
         "mask": {"mask": seen},
         "bias": {"bias": seen.log()},
-        "causal": {"causal": True, "query_offset": 25},
+        "causal": {"causal": True, "query_offset": 60},
     }[by]
     exact = fasterattn.attention(*inputs, **options)
     inputs[operand][:, :, ~seen] = poison
@@ -154,11 +154,11 @@ def test_a_visible_nan_shows_where_it_does_exactly(on_cpu, precision, poison, pl
 
 
 def test_bits_depend_on_neither_the_batch_nor_the_threads(on_cpu, precision):
-    query, key, value = operands(600, 256, batch=4, heads=2, key_heads=1)
+    query, key, value = operands(600, 320, batch=4, heads=2, key_heads=1)
     query[1] *= 4  # of which some tiles take 16 bits
-    key[2, :, 128:], value[2, :, 128:] = key[2, :, :128], -value[2, :, :128]  # which is run again
+    key[2, :, 160:], value[2, :, 160:] = key[2, :, :160], -value[2, :, :160]  # which is run again
     value[3, :, -1] = math.nan  # which takes the careful pass
-    options = {"mask": torch.arange(256) != 255, "precision": precision}
+    options = {"mask": torch.arange(320) != 319, "precision": precision}
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
