@@ -10,7 +10,7 @@ from fasterattn._core import checks
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._functional.attention import attention
 from fasterattn._functional.normalise import describe
-from fasterattn.testing import _expected
+from fasterattn.testing import _expected, _rounding
 from fasterattn.testing._faults import form_fault, value_fault
 from fasterattn.testing._verify import deviation, most_close_rows
 
@@ -31,7 +31,8 @@ def assert_matches(
     """Asserts that `output` is `attention(query, key, value, **options)`, but for rounding.
 
     Its largest error against float64 may be twice that of plain PyTorch in the same dtype, plus
-    4 epsilons at the result's scale. With `return_lse=True`, `output` is `(output, lse)`.
+    4 epsilons at the result's scale. With `return_lse=True`, `output` is `(output, lse)`. With a
+    `precision`, the output is held to that one's promise instead.
 
     Raises:
         AssertionError: The shape, the dtype, the device or the values are wrong.
@@ -57,6 +58,9 @@ def assert_matches(
         )
         # In a row with a near tie, the nearest result that the leeway permits counts as exact.
         shift = (result.detach() - exact).nan_to_num(0, 0, 0).clamp(-leeway, leeway)
+        if name == "output" and problem.precision is not None:
+            _check_promise(problem.precision, result.detach(), plain + shift, exact + shift)
+            continue
         found = deviation(name, result, plain + shift, exact + shift)
         if fault := value_fault(found, result, exact + shift):
             raise AssertionError(fault)
@@ -66,6 +70,16 @@ def assert_matches(
                 f"that {found.allowed:.2e} is allowed. Use smaller scores, or -inf to hide a key",
                 stacklevel=2,
             )
+
+
+def _check_promise(precision: Any, output: Tensor, plain: Tensor, exact: Tensor) -> None:
+    __tracebackhide__ = True
+    found = _rounding.deviation(precision, output, plain, exact)
+    if not found.passes:
+        raise AssertionError(
+            f"a head of output is off by {found.error:.2e} of its norm; "
+            f'precision="{precision}" allows {found.allowed:.2e}'
+        )
 
 
 def _named(output: Any, with_lse: bool) -> dict[str, Tensor]:

@@ -182,3 +182,16 @@ def test_what_cannot_be_judged_is_refused(options, error, message):
     given = {"output": attention(query, key, value), "query": query, "key": key, "value": value}
     with pytest.raises(error, match=message):
         assert_matches(**given | options)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("high", 2e-3), ("low", 6e-2)])
+def test_a_precision_holds_each_head_to_its_promise(precision, tolerance):
+    query, key, value = torch.randn(3, 1, 3, 400, 16)
+    value[0, 0] *= 1000
+    value[0, 2] = 0
+    output = attention(query, key, value, precision=precision)
+    assert_matches(output, query, key, value, precision=precision)
+    for factor in (1 + 1.2 * tolerance, torch.nan):
+        wrong = output * torch.tensor([1, factor, 1])[:, None, None]
+        with pytest.raises(AssertionError, match=f'precision="{precision}" allows'):
+            assert_matches(wrong, query, key, value, precision=precision)

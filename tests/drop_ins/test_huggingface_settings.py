@@ -64,6 +64,14 @@ def test_nothing_of_torch_or_transformers_is_patched():
     assert printed == "[('PreTrainedModel', 'get_correct_attn_implementation')]"
 
 
+def test_saving_keeps_the_precision_of_each_layer(llama, top_ks, kernel_calls, tmp_path):
+    layers = fasterattn.convert(llama, precision="low").model.layers
+    fasterattn.convert(layers[0])
+    fasterattn.convert(layers[1], precision="high")
+    top_ks(reloaded(llama, tmp_path))
+    assert [problem.precision for _, problem in kernel_calls] == [None, "high", "low"]
+
+
 @pytest.mark.parametrize("head", [None, transformers.AutoModel])
 def test_saving_keeps_the_k_of_each_layer(head, llama, top_ks, tmp_path):
     layers = fasterattn.convert(llama, top_k=5).model.layers
