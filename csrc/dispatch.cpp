@@ -8,7 +8,6 @@
 #include "kernel/entry_points.h"
 #include "plan/cache.h"
 #include "plan/compact_bias.h"
-#include "plan/guard.h"
 #include "plan/strips.h"
 #include "runtime/fresh_results.h"
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "plan/guard.h"  // whose `scale_guard` is an entry point too
 #include "problem.h"
 
 namespace fasterattn {

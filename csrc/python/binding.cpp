@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "dispatch.h"
-#include "plan/guard.h"
 #include "python/simple_calls.h"
 #include "runtime/scratch.h"
 #include "runtime/threads.h"

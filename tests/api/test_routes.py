@@ -36,7 +36,7 @@ DECLINED = {
 
 
 def short_cut(inputs, mask=None, bias=None, causal=False, query_offset=None, scale=None):
-    return simple_attention(*inputs, mask, bias, causal, query_offset, scale)
+    return simple_attention(*inputs, mask, bias, causal, query_offset, scale, "highest")
 
 
 def learned_operands():

@@ -42,7 +42,7 @@ def test_has_torchs_arguments_and_defaults(method):
         [(p.name, p.default) for p in inspect.signature(getattr(cls, method)).parameters.values()]
         for cls in (fasterattn.nn.MultiheadAttention, torch.nn.MultiheadAttention)
     )
-    assert [each for each in ours if each[0] != "top_k"] == theirs
+    assert [each for each in ours if each[0] not in ("top_k", "precision")] == theirs
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ def operands(query=(2, 4, 9, 8), key=(2, 4, 13, 8), value=None, dtype=torch.floa
 def test_takes_torchs_arguments_in_torchs_order():
     schema = torch.ops.aten.scaled_dot_product_attention.default._schema
     assert list(inspect.signature(ours).parameters) == [a.name for a in schema.arguments] + [
-        "top_k"
+        "top_k",
+        "precision",
     ]
 
 

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "dispatch.h"
-#include "plan/guard.h"
 #include "runtime/scratch.h"
 
 namespace fasterattn {
