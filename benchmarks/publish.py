@@ -30,6 +30,7 @@ PAGES = (
     "docs/performance.md",
     "docs/choosing-k.md",
     "docs/precision.md",
+    "docs/padding.md",
     "docs/appendix/benchmarks.md",
 )
 HEADLINES = (
@@ -78,6 +79,10 @@ def speedup(result: Result | None) -> str:
     return f"{result['speedup']:.{1 if result['speedup'] >= 10 else 2}f}x"
 
 
+def megabytes(result: Result) -> str:
+    return f"{result['peak_bytes'] / 2**20:.0f}"
+
+
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
@@ -118,7 +123,7 @@ def details(groups: list[Group]) -> list[Row]:
         | {
             "vs best peer": speedup(best_peer(group)) if has_choice else "",
             "Peak MB": " / ".join(
-                f"{result['peak_bytes'] / 2**20:.0f}"
+                megabytes(result)
                 for name in (OURS, *peers)
                 for result in group
                 if result["contender"] == name
@@ -179,6 +184,21 @@ def model_headlines(cases: dict[str, Group]) -> list[Row]:
     return rows
 
 
+def unpadded_headlines(cases: dict[str, Group]) -> list[Row]:
+    rows = []
+    for group in (group for group in cases.values() if group[0]["suite"] == "unpadded-models"):
+        ours = group[0]
+        own = next(x for x in group if x["contender"] in ("sdpa", "eager", "torch.nn"))
+        rows.append({
+            "Model and batch": ours["family"],
+            "Tokens": f"{ours['shape'][0]} x {ours['keys']:,}",
+            "vs the model itself": speedup(own),
+            "vs ONNX Runtime": against(group, "onnxruntime"),
+            "Peak MB, ours / its own": " / ".join(map(megabytes, (ours, own))),
+        })  # fmt: skip
+    return rows
+
+
 def losses(cases: dict[str, Group]) -> list[Row]:
     """`core` is left to `mkl`, which has its cases with stronger peers."""
     return [
@@ -193,6 +213,7 @@ SELECTIONS = {
     "top-k-headlines": top_k_headlines,
     "precision-headlines": precision_headlines,
     "model-headlines": model_headlines,
+    "unpadded-headlines": unpadded_headlines,
     "losses": losses,
 }
 

@@ -19,6 +19,7 @@ SECONDS_EACH = {
     "models": 30,
     "precision": 8,
     "precision-models": 150,
+    "unpadded-models": 30,
     "long": 4,
     "top-k": 4,
     "calls": 4,

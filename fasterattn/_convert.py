@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
-from fasterattn import layers, nn
+from fasterattn import _unpad, layers, nn
 from fasterattn._adapters import witness, wrappers
+from fasterattn._core import checks
 from fasterattn._core.settings import Precision, Settings
 
 Model = TypeVar("Model", bound=Module)
@@ -18,7 +19,9 @@ _BEFORE = "_fasterattn_before"  # on a module: the first values of the attribute
 _OR_ACTIVATE = "use fasterattn.activate() if it calls scaled_dot_product_attention"
 
 
-def convert(model: Model, *, top_k: int | None = None, precision: Precision = "highest") -> Model:
+def convert(
+    model: Model, *, top_k: int | None = None, precision: Precision = "highest", unpad: bool = False
+) -> Model:
     """Switches the attention of a torch.nn, `fasterattn.layers` or Hugging Face model, in place.
 
     The parameters stay the same objects, so optimisers and checkpoints keep working. Call it again
@@ -29,12 +32,16 @@ def convert(model: Model, *, top_k: int | None = None, precision: Precision = "h
         model: It is changed in place.
         top_k: Keep each query's k best keys, ties included; None keeps all.
         precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
+        unpad: No layer computes the tokens that a batch's padding mask hides. Results at those
+            positions are then finite, and otherwise unspecified. It raises if the model cannot be
+            run so.
 
     Returns:
         `model`.
     """
     _check_model(model)
     settings = Settings(top_k, precision).checked()
+    unpad = checks.flag("unpad", unpad)
 
     verdicts = {module: _obstacle(module) for module in model.modules() if _is_attention(module)}
     verdicts |= _bypassed(model)
@@ -56,13 +63,17 @@ def convert(model: Model, *, top_k: int | None = None, precision: Precision = "h
             f"attention ({_OR_ACTIVATE})"
         )
         raise ValueError(f"found no attention to convert in {name}: {reasons}")
+    if unpad and (reason := _refusal_to_unpad(model, attentions, pretrained)):
+        raise ValueError(f"cannot unpad {name}: {reason}; convert it without unpad=True")
     if obstacles:
         warnings.warn(f"some attention in {name} is not converted: {reasons}", stacklevel=2)
 
     for part in pretrained:
-        _adoption.switch(part, settings)
+        _adoption.switch(part, settings, unpad)
     for encoder in _encoders(model, attentions):
-        _overwrite(encoder, "use_nested_tensor", False)  # it pays only in torch's own fused layer
+        if vars(encoder).get(_BEFORE, vars(encoder)).get("use_nested_tensor"):
+            _overwrite(encoder, "use_nested_tensor", _unpad.UnlessTraced())
+    (_unpad.turn_on if unpad else _unpad.turn_off)(model)
     for module in attentions:
         for setting, value in settings._asdict().items():
             _overwrite(module, setting, value)
@@ -100,6 +111,7 @@ def revert(model: Model) -> Model:
         for submodel in _adoption.models_to_revert(model):
             _adoption.switch_back(submodel)
 
+    _unpad.turn_off(model)
     for module in model.modules():
         witness.stop(module)
         vars(module).update(vars(module).pop(_BEFORE, {}))
@@ -160,6 +172,25 @@ def _obstacle(module: Module) -> str | None:
             f"the model before it is wrapped, or {_OR_ACTIVATE})"
         )
     return None
+
+
+def _refusal_to_unpad(model: Module, attentions: set[Any], pretrained: list[Module]) -> str | None:
+    blocks = _unpad.layers_of(model)
+    reasons = [*map(_unpad.obstacle, blocks)]
+    if not attentions.issuperset(
+        x for block in blocks for x in block.modules() if _is_attention(x)
+    ):
+        reasons.append("the attention of some of its layers cannot be converted")
+    if pretrained:
+        from fasterattn.huggingface import _adoption
+
+        reasons += map(_adoption.refusal_to_unpad, pretrained)
+    elif not blocks:
+        reasons.append(
+            "it holds no torch.nn.TransformerEncoderLayer, layer of fasterattn.layers or Hugging "
+            "Face model"
+        )
+    return next(filter(None, reasons), None)
 
 
 def _has_other_forward(module: Module) -> bool:

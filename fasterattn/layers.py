@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from fasterattn._adapters import witness
 from fasterattn._adapters.common import require
 from fasterattn._adapters.textbook import visible_keys
+from fasterattn._adapters.unpadded import attention as unpadded
 from fasterattn._core import checks
 from fasterattn._core.fx import leaf
 from fasterattn._core.recomputation import as_in_first_run
 from fasterattn._core.settings import Precision, Settings
 from fasterattn._core.sparse_mask import SparseMask
-from fasterattn._functional.attention import attention
 
 __all__ = [
     "DecoderLayer",
@@ -103,10 +103,12 @@ class MultiHeadAttention(nn.Module):
         """`memory`, `[B, S, d_model]`, supplies the keys and values in place of `x`."""
         query, key, value = self.attention(x, memory)
         witness.attends(self)
-        settings = as_in_first_run(self, Settings.of(self))._asdict()
+        operands = unpadded.layer.own if memory is None else unpadded.layer.cross
+        settings, operands = as_in_first_run(self, (Settings.of(self), operands))
         output = _attend(
-            query, key, value, mask, memory, self.causal, backend=self.backend, **settings
-        )
+            query, key, value, mask, memory, self.causal,
+            backend=self.backend, operands=operands, **settings._asdict(),
+        )  # fmt: skip
         return self.linear(output.transpose(1, 2).flatten(2))
 
     def extra_repr(self) -> str:
@@ -264,21 +266,14 @@ def _attend(
     top_k: int | None,  # pickled fx graphs pass these two by position
     backend: str | None,
     precision: Precision = "highest",
+    operands: unpadded.Operands | None = None,
 ) -> Tensor:
     mask = visible_keys("mask", mask)
     if isinstance(mask, Tensor) and mask.dim() == 3:
         mask = mask[:, None]
     causal = causal and memory is None
-    return attention(
-        query,
-        key,
-        value,
-        mask=mask,
-        causal=causal,
-        top_k=top_k,
-        precision=precision,
-        backend=backend,
-    )
+    options = {"mask": mask, "causal": causal, "top_k": top_k, "precision": precision}
+    return unpadded.attend(operands, query, key, value, False, backend=backend, **options)[0]
 
 
 @torch.fx.wrap

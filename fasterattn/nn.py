@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from fasterattn._adapters import multi_head, witness, wrappers
+from fasterattn._adapters.unpadded import attention as unpadded
+from fasterattn._adapters.unpadded.tokens import Tokens
 from fasterattn._core.recomputation import as_in_first_run
 from fasterattn._core.settings import EXACT, Precision, Settings
-from fasterattn._core.torch_internals import has_pre_hook, remove_hooks
+from fasterattn._core.torch_internals import may_depend_on_values, pre_hooks, remove_hooks
 
 __all__ = ["MultiheadAttention"]
 
@@ -106,10 +108,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if stacked is not None
             else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         )
+        settings, operands = as_in_first_run(self, (Settings.of(self), unpadded.layer.own))
         layer = multi_head.Layer(
             self.num_heads, in_weights, self.in_proj_bias, self.out_proj.weight, self.out_proj.bias,
             self.bias_k, self.bias_v, self.add_zero_attn, self.dropout if self.training else 0.0,
-            as_in_first_run(self, Settings.of(self)), self.batch_first,
+            settings, self.batch_first, operands,
         )  # fmt: skip
         return multi_head.forward(
             layer, query, key, value, key_padding_mask,
@@ -118,7 +121,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def merge_masks(self, *arguments: Any, **keywords: Any) -> tuple[Tensor | None, int | None]:
         """As torch's. `TransformerEncoderLayer` calls it on the way to its own kernel."""
-        if (settings := Settings.of(self)) != EXACT and not has_pre_hook(self, _bar_fast_path):
+        if (settings := Settings.of(self)) != EXACT and _bar_fast_path not in pre_hooks(self):
             raise ValueError(
                 "this MultiheadAttention's forward pre-hook was removed, so torch's fast path "
                 "would ignore its settings; call "
@@ -130,25 +133,31 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return f"fasterattn, {Settings.of(self).as_keywords()}"
 
     def _forward_nested(
-        self, tokens: Tensor, need_weights: bool, average_attn_weights: bool, is_causal: bool
+        self, nested: Tensor, need_weights: bool, average_attn_weights: bool, is_causal: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """An unconverted `TransformerEncoder` hands over nested tensors in eval."""
+        """In eval, a `TransformerEncoder` leaves its padding out in this way."""
         if not self.batch_first:
             raise ValueError("a nested query needs batch_first=True")
-        sequences = tokens.unbind()
-        padded = torch.nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
+        if not may_depend_on_values():
+            raise ValueError(
+                "a graph would keep the lengths of this nested query; pad it, or call "
+                "fasterattn.convert on the TransformerEncoder that made it"
+            )
+        sequences = nested.unbind()
         lengths = [len(sequence) for sequence in sequences]
-        positions = torch.arange(padded.shape[1], device=padded.device)
-        padding = positions >= positions.new_tensor(lengths)[:, None]
-        output, weights = MultiheadAttention.forward(
-            self, padded, padded, padded, padding,
-            need_weights, None, average_attn_weights, is_causal,
-        )  # fmt: skip
+        positions = torch.arange(max(lengths), device=nested.device)
+        real = positions < positions.new_tensor(lengths)[:, None]
+        packed = torch.cat(sequences)[None]
+        with unpadded.within(Tokens(real, real)):
+            output, weights = MultiheadAttention.forward(
+                self, packed, packed, packed, None,
+                need_weights, None, average_attn_weights, is_causal,
+            )  # fmt: skip
         if weights is not None:
-            rows = padding[:, :, None] if average_attn_weights else padding[:, None, :, None]
-            weights = weights.masked_fill(rows, 0)
-        trimmed = [sequence[:length] for sequence, length in zip(output, lengths, strict=True)]
-        return torch.nested.as_nested_tensor(trimmed, layout=tokens.layout), weights
+            rows = real[:, :, None] if average_attn_weights else real[:, None, :, None]
+            weights = weights.masked_fill(~rows, 0)
+        trimmed = list(output[0].split(lengths))
+        return torch.nested.as_nested_tensor(trimmed, layout=nested.layout), weights
 
 
 def _adopt(module: torch.nn.Module) -> None:
@@ -156,7 +165,7 @@ def _adopt(module: torch.nn.Module) -> None:
     if not isinstance(module, MultiheadAttention):
         wrappers.swap_base(module, torch.nn.MultiheadAttention, MultiheadAttention)
     vars(module).update(_LEAF_FOR_FX)
-    if not has_pre_hook(module, _bar_fast_path):
+    if _bar_fast_path not in pre_hooks(module):
         module.register_forward_pre_hook(_bar_fast_path)
 
 

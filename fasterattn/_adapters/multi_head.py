@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fasterattn._adapters.blocking_masks import compact_copy, mask_and_bias
-from fasterattn._adapters.common import attend
+from fasterattn._adapters.unpadded import attention as unpadded
 from fasterattn._core import checks
 from fasterattn._core.fx import leaf
 from fasterattn._core.settings import Settings
@@ -27,6 +27,7 @@ class Layer(NamedTuple):
     dropout: float
     settings: Settings
     batch_first: bool = False
+    operands: unpadded.Operands | None = None  # if they are packed, which says what is padding
     static_k: Tensor | None = None  # `[B * H, S, head_dim]`, in place of the projected key
     static_v: Tensor | None = None
 
@@ -51,23 +52,32 @@ def forward(
     if layer.static_v is not None:
         value = layer.static_v.unflatten(0, query.shape[:2])
 
+    scores_shape = (*query.shape[:3], key.shape[2])
+    if layer.operands is not None:
+        key_padding_mask = ~layer.operands.queries.real.to(query.device)
+        batch, length = key_padding_mask.shape
+        scores_shape = (batch, layer.heads, length, length)
     if attn_mask is not None:
         checks.check_tensor("attn_mask", attn_mask)
     # torch hands `attn_mask` itself to SDPA only here. Elsewhere the hint does not stand in for
     # it, and backward does not read it, so that callers may edit it.
     is_handed_on = key_padding_mask is None and not need_weights
     causal = bool(is_causal) and (attn_mask is None or is_handed_on)
-    scores_shape = (*query.shape[:3], key.shape[2])
-    key, value = _with_extra_keys(layer, key, value)
-    if causal and attn_mask is None and key.shape[2] != scores_shape[3]:  # all rows see those keys
+    keys = scores_shape[3] + (layer.bias_k is not None) + layer.add_zero_attn
+    if causal and attn_mask is None and keys != scores_shape[3]:  # all rows see the extra keys
         attn_mask, causal = query.new_ones(scores_shape[2:], dtype=torch.bool).triu(1), False
     mask, bias = mask_and_bias(
-        None if causal else attn_mask, key_padding_mask, query, scores_shape, key.shape[2]
+        None if causal else attn_mask, key_padding_mask, query, scores_shape, keys
     )
+    operands = layer.operands
+    if operands is not None and keys != scores_shape[3]:  # each row needs its own
+        key, value = map(operands.queries.unpack_heads, (key, value))
+        operands = operands._replace(keys=None)
+    key, value = _with_extra_keys(layer, key, value)
     if bias is not None and not is_handed_on and _has_backward(query, key, value, bias):
         bias = compact_copy(bias)
-    output, weights = attend(
-        query, key, value, need_weights, layer.dropout,
+    output, weights = unpadded.attend(
+        operands, query, key, value, need_weights, dropout_p=layer.dropout,
         mask=mask, bias=bias, causal=causal, query_offset=0, **layer.settings._asdict(),
     )  # fmt: skip
 

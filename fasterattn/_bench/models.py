@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -19,29 +20,38 @@ from fasterattn._core.settings import Precision
 
 
 def load(kind: str, name: str, dtype: torch.dtype = torch.float32) -> Any:
-    """On SDPA. `kind` names a class of transformers."""
+    """On SDPA, if it has that. `kind` names a class of transformers."""
     extras.require("transformers", "huggingface")
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model_class = getattr(transformers, kind)
-    return model_class.from_pretrained(name, attn_implementation="sdpa", dtype=dtype)
+    return model_class.from_pretrained(name, dtype=dtype)
 
 
-def converted_copy(model: Any, top_k: int | None = None, precision: Precision = "highest") -> Any:
+def converted_copy(
+    model: Any, top_k: int | None = None, precision: Precision = "highest", unpad: bool = False
+) -> Any:
     """The copy shares its weights with `model`."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    return convert(copy.deepcopy(model, shared), top_k=top_k, precision=precision)
+    return convert(copy.deepcopy(model, shared), top_k=top_k, precision=precision, unpad=unpad)
+
+
+def story() -> str:
+    return (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8").strip()
+
+
+def story_sentences() -> list[str]:
+    return re.split(r"(?<=[.!?])\s+", story())
 
 
 def story_tokens(name: str, batch: int, length: int) -> Tensor:
     """[batch, length] from the built-in story, repeated if it runs out."""
     import transformers
 
-    text = (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8")
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    ids = torch.tensor(tokenizer(story() + "\n", verbose=False).input_ids)
     return ids[torch.arange(batch * length) % len(ids)].view(batch, length)
 
 

@@ -20,7 +20,6 @@ def missing_package(name: str) -> str | None:
 def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:
     """Its fused MultiHeadAttention operator, for plain or causal float32. That takes the query as
     [B, L, H x E], and is timed on a copy in that layout."""
-    import onnxruntime
     from onnx import TensorProto, helper
 
     batch, heads, length, _ = query.shape
@@ -34,16 +33,23 @@ def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
         opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
         ir_version=9,
     )
+    session = onnx_session(model.SerializeToString())
+    feed = {"q": query.transpose(1, 2).flatten(2).numpy(), "k": key.numpy(), "v": value.numpy()}
+    return lambda: (
+        torch.from_numpy(session.run(None, feed)[0]).view(batch, length, heads, -1).transpose(1, 2)
+    )
+
+
+def onnx_session(model: bytes | str) -> Any:
+    """On as many threads as torch."""
+    import onnxruntime
+
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.log_severity_level = 3
     # Its idle threads would otherwise spin through the next contender's turn.
     settings.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    feed = {"q": query.transpose(1, 2).flatten(2).numpy(), "k": key.numpy(), "v": value.numpy()}
-    return lambda: (
-        torch.from_numpy(session.run(None, feed)[0]).view(batch, length, heads, -1).transpose(1, 2)
-    )
+    return onnxruntime.InferenceSession(model, settings)
 
 
 def openvino(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Call:

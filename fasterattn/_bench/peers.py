@@ -24,6 +24,7 @@ Peer = Callable[[Tensor, Tensor, Tensor, Options], Call]
 
 OWN_DENSE = "fasterattn-dense"
 OWN_EXACT = "fasterattn-exact"
+OWN_PADDED = "fasterattn-padded"
 OWN_INFINITE = "fasterattn-inf"
 SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,

@@ -13,6 +13,7 @@ from fasterattn._bench import (
     model_cases,
     precision_cases,
     top_k_cases,
+    unpadded_cases,
 )
 from fasterattn._bench.calls import AttentionCase, PackedCase
 from fasterattn._bench.case import Case
@@ -188,6 +189,7 @@ SUITES: dict[str, list[Case]] = {
     "flash": flash_cases.CASES,
     "modules": MODULES,
     "models": model_cases.CASES,
+    "unpadded-models": unpadded_cases.CASES,
     "gpu-core": gpu_cases.CORE,
     "gpu-dense": gpu_cases.DENSE,
     "gpu-masks": gpu_cases.MASKS,

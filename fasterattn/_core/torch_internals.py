@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +82,13 @@ def is_unobserved() -> bool:
         or is_transforming()
         or forward_ad._current_level >= 0
     )
+
+
+def may_depend_on_values() -> bool:
+    """Whether shapes may follow a tensor's values: no graph is being made, and no batch mapped."""
+    if is_compiling() or _is_tracing() or is_transforming():
+        return False
+    return not (_has_dispatch_mode() and any(mode.is_infra_mode() for mode in dispatch_modes()))
 
 
 def may_be_in_forward_mode() -> bool:
@@ -208,8 +215,8 @@ def remove_hooks(module: torch.nn.Module, *removed: Callable[..., Any]) -> None:
             del hooks[number]
 
 
-def has_pre_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> bool:
-    return hook in module._forward_pre_hooks.values()
+def pre_hooks(module: torch.nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_pre_hooks.values()
 
 
 def forget_dispatch(op: Any) -> None:

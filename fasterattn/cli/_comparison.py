@@ -20,6 +20,7 @@ from fasterattn.cli._request import Request
 from fasterattn.cli._task import Task
 from fasterattn.cli.errors import CommandError, blaming
 from fasterattn.huggingface._forward import attention_forward
+from fasterattn.huggingface._mpnet import MPNetSelfAttention
 
 Progress = Callable[[str], None]
 
@@ -28,6 +29,7 @@ class _Variant(NamedTuple):
     name: str
     settings: Settings
     model: Any
+    unpad: bool = False
 
 
 def compare(
@@ -35,6 +37,10 @@ def compare(
 ) -> Report:
     variants = [_Variant(f"own ({task.model.config._attn_implementation})", EXACT, task.model)]
     variants += [_Variant(OURS, s, _converted(request, task.model, s)) for s in (EXACT, *tried)]
+    if request.unpad:
+        variants.insert(
+            2, _Variant(OURS, EXACT, _converted(request, task.model, EXACT, True), True)
+        )
     report, sees_all_attention = _checked(request, task, variants, progress)
 
     timer = timer_for(request.device)
@@ -79,14 +85,15 @@ def _checked(
     """The report without its times, and whether `attention_share` sees all that ours replaces."""
     results: list[Result] = []
     calls: list[Counter[str]] = []
+    targets = _scores.at_real_tokens(task.targets, task.real)
     for variant in variants:
-        name, settings, model = variant
+        name, settings, model, unpad = variant
         progress(
             f"checking {name}" + ("" if settings == EXACT else f" with {settings.as_keywords()}")
         )
         with _blaming(request, variant):
             with _counting_calls(model) as counts:
-                found, has_head = _scores.prediction(_modes.forward(task, model))
+                found, has_head = _scores.prediction(_modes.forward(task, model), task.real)
             calls.append(counts)
             if results and not (counts["ours"] or counts["module"]):
                 raise CommandError(
@@ -98,10 +105,10 @@ def _checked(
             own, own_made = found, made
         result = Result(
             name, settings.top_k, math.inf, _scores.error(found, own),
-            _scores.agreement(found, own, task.targets) if has_head else None,
-            _scores.perplexity(found, task.targets), precision=settings.precision,
-            kl_divergence=_scores.kl_divergence(found, own, task.targets) if has_head else None,
-            least_cosine=None if has_head else _scores.least_cosine(found, own),
+            _scores.agreement(found, own, targets) if has_head else None,
+            _scores.perplexity(found, targets), precision=settings.precision,
+            kl_divergence=_scores.kl_divergence(found, own, targets) if has_head else None,
+            least_cosine=None if has_head else _scores.least_cosine(found, own), unpad=unpad,
         )  # fmt: skip
         if request.mode == "generate":
             result = result._replace(same_tokens=int((made == own_made).sum()))
@@ -113,7 +120,8 @@ def _checked(
         request.model, task.kind, str(task.model.device), task.tokens, task.text_tokens,
         "logit" if has_head else "hidden state", _scores.largest(own), task.predicted, results,
         input=task.medium, input_size=task.size, synthetic=task.medium != "text",
-        dtype=str(request.dtype).removeprefix("torch."), batch=request.batch, mode=request.mode,
+        dtype=str(request.dtype).removeprefix("torch."), mode=request.mode,
+        batch=request.batch if task.real is None else len(task.real),
         new_tokens=request.tokens_to_generate, notes=task.notes,
     )  # fmt: skip
     return report, calls[0].total() == calls[1].total() and not calls[1]["module"]
@@ -125,9 +133,9 @@ def _blaming(request: Request, variant: _Variant) -> contextlib.AbstractContextM
     return blaming(f"{request.model} does not run on {variant.name}", kind)
 
 
-def _converted(request: Request, model: Any, settings: Settings) -> Any:
+def _converted(request: Request, model: Any, settings: Settings, unpad: bool = False) -> Any:
     try:
-        return converted_copy(model, *settings)
+        return converted_copy(model, *settings, unpad)
     except ValueError as error:
         classes = [type(module).__name__.lower() for module in model.modules()]
         if any("attention" in name or "attn" in name for name in classes):
@@ -139,7 +147,7 @@ def _converted(request: Request, model: Any, settings: Settings) -> Any:
 
 @contextlib.contextmanager
 def _counting_calls(model: Any) -> Iterator[Counter[str]]:
-    """Of "ours" and "other" in transformers' interface, and of our MultiheadAttention "module"."""
+    """Of "ours" and "other" in transformers' interface, and of a "module" that goes round it."""
     counts = Counter[str]()
 
     def count(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -148,7 +156,7 @@ def _counting_calls(model: Any) -> Iterator[Counter[str]]:
 
     with contextlib.ExitStack() as stack, intercepting(count):
         for module in model.modules():
-            if isinstance(module, nn.MultiheadAttention):
+            if isinstance(module, nn.MultiheadAttention | MPNetSelfAttention):
                 hook = module.register_forward_hook(lambda *_: counts.update(["module"]))
                 stack.callback(hook.remove)
         yield counts

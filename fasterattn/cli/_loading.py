@@ -23,7 +23,13 @@ _MEDIA = {
     "input_values": "sound",
     "input_features": "sound",
 }
-_FLAGS = {"text": "text", "max_tokens": "text", "image_size": "image", "audio_seconds": "sound"}
+_FLAGS = {
+    "text": "text",
+    "unpad": "text",
+    "max_tokens": "text",
+    "image_size": "image",
+    "audio_seconds": "sound",
+}
 
 
 def load(request: Request) -> Task:
@@ -45,7 +51,7 @@ def load(request: Request) -> Task:
             _check_generation(name, task, request.tokens_to_generate)
         if request.mode == "train" and _keep_every_layer(task.model):
             task = task.noting("LayerDrop is off, so that every variant runs the same layers.")
-        return _batched(task, request.batch)
+        return task if request.unpad else _batched(task, request.batch)
 
 
 @contextlib.contextmanager
@@ -78,7 +84,7 @@ def _medium(name: str, model_class: Any) -> str:
 
 def _check_flags(request: Request, medium: str) -> None:
     for field, suits in _FLAGS.items():
-        if suits != medium and getattr(request, field) is not None:
+        if suits != medium and getattr(request, field):
             flag = "--" + field.replace("_", "-")
             raise CommandError(
                 f"{flag} is for {suits} input, and {request.model} runs on {medium} input"

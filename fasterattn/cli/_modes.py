@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fasterattn.cli._request import Request
-from fasterattn.cli._scores import prediction
+from fasterattn.cli._scores import at_real_tokens, prediction
 from fasterattn.cli._task import IGNORED, Task, greedy
 from fasterattn.cli.errors import CommandError
 
@@ -36,13 +36,14 @@ def generated(task: Task, model: Any, count: int) -> Tensor:
 @torch.enable_grad()
 def gradients(task: Task, model: Any) -> list[Tensor]:
     """A forward and a backward pass. It leaves no gradient on the weights, and takes no step."""
-    found, _ = prediction(model(**task.inputs, return_dict=True))
+    found, _ = prediction(model(**task.inputs, return_dict=True), task.real)
     if task.targets is None:
         # Squares would not do: after a final norm, their sum hardly depends on the input.
         loss = found.float().logsumexp(-1).mean()
     else:
+        targets = at_real_tokens(task.targets, task.real)
         loss = torch.nn.functional.cross_entropy(
-            found.flatten(0, 1).float(), task.targets.flatten(), ignore_index=IGNORED
+            found.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED
         )
     del found
     try:

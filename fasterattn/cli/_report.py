@@ -18,10 +18,13 @@ class Result(NamedTuple):
     precision: str = "highest"
     kl_divergence: float | None = None  # the mean, from the model's own predictions
     least_cosine: float | None = None  # of a hidden state with its own, for a model with no head
+    unpad: bool = False
 
     @property
     def setting(self) -> str:
-        """What makes this row approximate; empty if nothing does."""
+        """What sets this row apart from plain fasterattn; empty if nothing does."""
+        if self.unpad:
+            return "unpadded"
         if self.top_k is not None:
             return f"k={self.top_k}"
         return "" if self.precision == "highest" else self.precision
@@ -36,7 +39,7 @@ class Report(NamedTuple):
     compared: str  # "logit", or "hidden state" for a model with no head
     largest: float  # in size, under the model's own attention
     predicted: str | None  # what the perplexity is of
-    results: list[Result]  # the model's own attention, ours exact, each precision and each top-k
+    results: list[Result]  # the model's own attention, ours, ours unpadded, each precision, each k
     input: str = "text"
     input_size: str = ""
     synthetic: bool = False

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-MAX_TOKENS, NEW_TOKENS, AUDIO_SECONDS = 1024, 32, 10.0  # the defaults
+MAX_TOKENS, NEW_TOKENS, AUDIO_SECONDS, TEXTS = 1024, 32, 10.0, 32  # the defaults
 
 
 class Request(NamedTuple):
@@ -19,6 +19,7 @@ class Request(NamedTuple):
     image_size: int | None = None
     audio_seconds: float | None = None
     new_tokens: int | None = None
+    unpad: bool = False  # and so the batch is of several texts, not of copies of one
 
     @property
     def tokens_to_generate(self) -> int | None:

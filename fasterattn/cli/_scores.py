@@ -14,15 +14,22 @@ from fasterattn.cli._task import IGNORED
 _PIECE_ELEMENTS = 2**22  # logits can take gigabytes, so they are widened 16 MB at a time
 
 
-def prediction(output: Any) -> tuple[Tensor, bool]:
-    """The logits, with their classes last, and True; or the last hidden state and False."""
-    if "logits" in output:
-        logits = output["logits"]
-        is_segmentation = logits.dim() == 4 and "Segment" in type(output).__name__
-        return logits.movedim(1, -1) if is_segmentation else logits, True
+def prediction(output: Any, real: Tensor | None = None) -> tuple[Tensor, bool]:
+    """The logits, with their classes last, and True; or the last hidden state and False.
+
+    With `real`, results for each token are those of the real ones, in one row.
+    """
     if "start_logits" in output:
-        return torch.stack([output["start_logits"], output["end_logits"]], 1), True
-    return output[0], False
+        logits = torch.stack([output["start_logits"], output["end_logits"]], 1)
+        return logits if real is None else logits.where(real[:, None], logits.mT[real].min()), True
+    found = output["logits"] if "logits" in output else output[0]
+    if found.dim() == 4 and "Segment" in type(output).__name__:
+        found = found.movedim(1, -1)
+    return at_real_tokens(found, real) if found.dim() == 3 else found, "logits" in output
+
+
+def at_real_tokens(by_token: Any, real: Tensor | None) -> Any:
+    return by_token if by_token is None or real is None else by_token[real][None]
 
 
 def largest(values: Tensor) -> float:

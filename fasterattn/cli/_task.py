@@ -22,6 +22,12 @@ class Task(NamedTuple):
     prompt: dict[str, Any] | None = None  # the inputs of `generate`, if the model can
     notes: tuple[str, ...] = ()  # what a reader of the results must know
 
+    @property
+    def real(self) -> Tensor | None:
+        """[batch, positions], if a text's padding is to be left out of the scores."""
+        mask = self.inputs.get("attention_mask") if self.medium == "text" else None
+        return None if mask is None else mask.bool()
+
     def noting(self, note: str) -> "Task":
         return self._replace(notes=(*self.notes, note))
 

@@ -1,13 +1,14 @@
 """Turns a text into a model's inputs, and something for it to predict."""
 
 import math
-from importlib import resources
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.models.auto import modeling_auto
 
+from fasterattn._bench.models import story, story_sentences
 from fasterattn.cli._request import MAX_TOKENS, Request
 from fasterattn.cli._task import ANSWER_TOKENS, IGNORED, Task, answering
 from fasterattn.cli.errors import CommandError
@@ -16,16 +17,22 @@ _MASK_EVERY = 7  # near the 15% of tokens that masked language models are traine
 
 
 def text_task(request: Request, model: Any, tokenizer: Any) -> Task:
-    name, text = request.model, request.text
+    name = request.model
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise CommandError(f"{name} has no tokenizer files")
-    if text is None:
-        text = (resources.files("fasterattn.cli") / "story.txt").read_text("utf-8").strip()
     limit = min(request.max_tokens or MAX_TOKENS, _room_for_text(request, model, tokenizer))
-    text_tokens = len(tokenizer(text)["input_ids"])
-    encoded = tokenizer(text, truncation=True, max_length=limit, return_special_tokens_mask=True)
-    ids = torch.tensor([encoded["input_ids"]], dtype=torch.long, device=model.device)
-    ordinary = ids.new_tensor([encoded["special_tokens_mask"]]) == 0
+    texts = _texts(request)
+    text_tokens = max(map(len, tokenizer(texts)["input_ids"]))
+    encoded = tokenizer(texts, truncation=True, max_length=limit, return_special_tokens_mask=True)
+    side = "left" if request.mode == "generate" else "right"
+
+    def padded(rows: list[list[int]], fill: int) -> Tensor:
+        tensors = [torch.tensor(row, dtype=torch.long, device=model.device) for row in rows]
+        return pad_sequence(tensors, True, fill, side)
+
+    ids = padded(encoded["input_ids"], tokenizer.pad_token_id or 0)
+    mask = padded([[1] * len(row) for row in encoded["input_ids"]], 0)
+    ordinary = padded(encoded["special_tokens_mask"], 1) == 0
     if ids.shape[1] < 2 or not ordinary.any():
         raise CommandError("the text is too short: it must give at least two tokens")
     known = getattr(model.config.get_text_config(), "vocab_size", None) or math.inf
@@ -36,13 +43,17 @@ def text_task(request: Request, model: Any, tokenizer: Any) -> Task:
         )
 
     tokens = ids.shape[1]
-    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    prompt = {"input_ids": ids, "attention_mask": mask}
     task = Task(
         model, "encoder", {"input_ids": ids}, f"{tokens:,} tokens", tokens=tokens,
         text_tokens=text_tokens,
     )  # fmt: skip
+    if request.unpad:
+        size = f"{len(ids)} texts of up to {task.size}, {1 - mask.float().mean():.0%} padding"
+        task = task._replace(inputs=prompt, size=size)
     if tokens < text_tokens:
-        task = task.noting(f"The text has {text_tokens:,} tokens and was cut to {tokens:,}.")
+        text = "The longest text" if request.unpad else "The text"
+        task = task.noting(f"{text} has {text_tokens:,} tokens and was cut to {tokens:,}.")
     if {"vision_config", "audio_config"} & model.config.sub_configs.keys():
         task = task.noting("The model ran on text alone, without its image or sound tower.")
     if model.config.is_encoder_decoder:
@@ -56,6 +67,16 @@ def text_task(request: Request, model: Any, tokenizer: Any) -> Task:
         return _continuing(task._replace(kind="decoder", prompt=prompt), ids)
     causal = any(getattr(module, "is_causal", False) for module in model.modules())
     return task._replace(kind="decoder") if causal else task
+
+
+def _texts(request: Request) -> list[str]:
+    if not request.unpad:
+        return [story() if request.text is None else request.text]
+    lines = story_sentences() if request.text is None else request.text.split("\n")
+    texts = [line.strip() for line in lines if line.strip()][: request.batch]
+    if len(texts) < 2:
+        raise CommandError("--unpad needs a batch of at least two texts, each on a line of its own")
+    return texts
 
 
 def _room_for_text(request: Request, model: Any, tokenizer: Any) -> int:
@@ -72,9 +93,12 @@ def _room_for_text(request: Request, model: Any, tokenizer: Any) -> int:
 
 
 def _continuing(task: Task, ids: Tensor) -> Task:
+    following = ids[:, 1:]
+    if task.real is not None:
+        following = following.masked_fill(~(task.real[:, 1:] & task.real[:, :-1]), IGNORED)
     return task._replace(
         inputs=task.inputs | {"use_cache": False},
-        targets=torch.nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED),
+        targets=torch.nn.functional.pad(following, (0, 1), value=IGNORED),
         predicted="each next token",
     )
 
@@ -84,7 +108,7 @@ def _filling_in(task: Task, ids: Tensor, ordinary: Tensor, mask_id: int | None) 
         return task
     hidden = ordinary & (ordinary.cumsum(1) % _MASK_EVERY == 1)
     return task._replace(
-        inputs={"input_ids": ids.masked_fill(hidden, mask_id)},
+        inputs=task.inputs | {"input_ids": ids.masked_fill(hidden, mask_id)},
         targets=ids.masked_fill(~hidden, IGNORED),
         predicted=f"every {_MASK_EVERY}th token, masked",
     )

@@ -17,7 +17,8 @@ class Verdict(NamedTuple):
 
 
 def verdict(report: Report) -> Verdict:
-    own, dense, *approximate = report.results
+    own, dense, *others = report.results
+    approximate = [row for row in others if not row.unpad]
     gain = f"{dense.speedup:.2f}x"
     if not math.isfinite(dense.error):
         return Verdict("unknown", None, f"cannot tell: some {report.compared}s are not finite.")
@@ -35,9 +36,13 @@ def verdict(report: Report) -> Verdict:
         text += ", which is wide, so measure again on an idle machine"
     if outcome == "faster" and dense.speedup > (report.best_speedup or math.inf) * (1 + noise):
         text += ", which is more than attention's share explains, so measure again"
-    # Half of the digits: rounding through a whole network stays well within that.
-    if dense.error > math.sqrt(torch.finfo(getattr(torch, report.dtype)).eps) * report.largest:
+    if dense.error > _rounding(report):
         text += f", and its {report.compared}s differ by up to {dense.error:.2g}"
+    for row in (row for row in others if row.unpad):
+        is_gain = _change(own, row) == _change(dense, row) == "faster"
+        text += f"; unpad=True {f'gives {row.speedup:.2f}x' if is_gain else 'adds no real gain'}"
+        if not row.error <= _rounding(report):
+            text += f", but its {report.compared}s differ by up to {row.error:.2g}"
     for kind, rows in (
         ("rounding", [row for row in approximate if row.top_k is None]),
         ("top-k", [row for row in approximate if row.top_k is not None]),
@@ -50,6 +55,11 @@ def verdict(report: Report) -> Verdict:
         elif rows:
             text += f"; {kind} adds no real gain"
     return Verdict(outcome, noise, text + ".")
+
+
+def _rounding(report: Report) -> float:
+    """Half of the digits: rounding through a whole network stays well within that."""
+    return math.sqrt(torch.finfo(getattr(torch, report.dtype)).eps) * report.largest
 
 
 def _noise(*results: Result) -> float:

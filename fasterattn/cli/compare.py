@@ -13,7 +13,7 @@ from fasterattn._core import extras
 from fasterattn._core.settings import EXACT, PRECISIONS, TOLERANCES
 from fasterattn._core.strict_json import to_json
 from fasterattn.cli._arguments import positive_count, use_device
-from fasterattn.cli._request import AUDIO_SECONDS, MAX_TOKENS, NEW_TOKENS, Request
+from fasterattn.cli._request import AUDIO_SECONDS, MAX_TOKENS, NEW_TOKENS, TEXTS, Request
 from fasterattn.cli._verdict import verdict
 from fasterattn.cli.errors import CommandError
 
@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time a forward pass, greedy generation, or forward and backward (default: forward)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32",
         help="of the weights (default: float32)")
-    add("--batch", type=positive_count, default=1, metavar="N",
-        help="run N copies of the input at once (default: 1)")
+    add("--batch", type=positive_count, metavar="N",
+        help=f"run N copies of the input (default: 1), or with --unpad N texts (default: {TEXTS})")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU, or else cpu)")
     add("--top-k", type=_counts, default=[], metavar="K[,K...]",
         help="also try these k, as in 16,64")
@@ -42,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for some models or modes").add_argument
     add("--text", metavar="FILE",
         help="UTF-8 or UTF-16 text; - is stdin (default: a built-in story)")
+    add("--unpad", action="store_true",
+        help="take each line of the text as one of a padded batch, and also try unpad=True")
     add("--max-tokens", type=positive_count, metavar="N",
         help=f"cut the text at N tokens, or where the model must (default: {MAX_TOKENS})")
     add("--image-size", type=positive_count, metavar="N",
@@ -97,13 +99,14 @@ def _request(arguments: argparse.Namespace) -> Request:
         arguments.model,
         use_device(arguments.device),
         getattr(torch, arguments.dtype),
-        arguments.batch,
+        arguments.batch or (TEXTS if arguments.unpad else 1),
         arguments.mode,
         text=None if arguments.text is None else read_text(arguments.text),
         max_tokens=arguments.max_tokens,
         image_size=arguments.image_size,
         audio_seconds=arguments.audio_seconds,
         new_tokens=arguments.new_tokens,
+        unpad=arguments.unpad,
     )
 
 

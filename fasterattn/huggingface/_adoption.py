@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib
 import warnings
 import weakref
 from typing import Any
@@ -14,8 +15,16 @@ from transformers import (
     PreTrainedModel,
 )
 
+from fasterattn._adapters import stand_in
 from fasterattn._core.settings import EXACT, Settings
-from fasterattn.huggingface import _architectures, _entry, _finding, _ownership, _stored
+from fasterattn.huggingface import (
+    _architectures,
+    _entry,
+    _finding,
+    _ownership,
+    _stored,
+    _unpadded_models,
+)
 from fasterattn.huggingface._architectures import FUSED_MASKS, TWO_RESULTS, has
 from fasterattn.huggingface._calls import NAME
 from fasterattn.huggingface._forward import attention_forward
@@ -30,21 +39,37 @@ def register() -> None:
     _hear_of_choices()
 
 
-def switch(part: Module, settings: Settings) -> None:
-    """`part` is a model, or else within one that was ours."""
+def switch(part: Module, settings: Settings, unpad: bool) -> None:
+    """`part` is a model, or else within one that was ours. Unpadding is the whole model's."""
     register()
-    root = holder_of(part) or part
-    if not isinstance(root, PreTrainedModel):  # its model is gone
+    root = root_of(part)
+    if root is None:
         for module in part.modules():
             vars(module)[PLACE] = vars(part)[PLACE]._replace(settings=settings._asdict())
         return
-    root = root if place_of(root) else _ownership.outermost_model(root)
     earlier = _ownership.own(root)
     adopt(root, earlier)
     if isinstance(part, PreTrainedModel):
         _name_ours(part)
     adopt(root, earlier, dict.fromkeys(part.modules(), settings))
+    if unpad:
+        _unpadded_models.turn_on(root)
+    elif part is root:
+        _unpadded_models.turn_off(root)
     _record(root)
+
+
+def root_of(part: Module) -> PreTrainedModel | None:
+    """The outermost model that holds it, or is it; None if that is gone."""
+    root = holder_of(part) or part
+    if not isinstance(root, PreTrainedModel):
+        return None
+    return root if place_of(root) else _ownership.outermost_model(root)
+
+
+def refusal_to_unpad(part: Module) -> str | None:
+    root = root_of(part)
+    return _unpadded_models.refusal(root) if root else "the model that it belonged to is gone"
 
 
 def switch_back(model: PreTrainedModel) -> None:
@@ -56,10 +81,13 @@ def switch_back(model: PreTrainedModel) -> None:
         _stored.erase(config)
         if config._attn_implementation == NAME:
             config._attn_implementation_internal = name
+    _unpadded_models.turn_off(model)
     for module in model.modules():
         vars(module).pop(PLACE, None)
         if isinstance(module, PreTrainedModel):
-            _entry.detach(module)
+            stand_in.detach(module)
+        elif _architectures.is_mpnet(module):
+            _mpnet().hand_back(module)
     if any(config._attn_implementation == NAME for config, _ in earlier):
         adopt(model, earlier)
 
@@ -97,6 +125,8 @@ def adopt(
         if isinstance(module, PreTrainedModel):
             _entry.attach(module).family = family if module is model else None
             follows_flags = _follows_flags(module, names[id(module.config)])
+        elif _architectures.is_mpnet(module):
+            _mpnet().adopt(module)
         vars(module)[PLACE] = Place(family, settings._asdict(), follows_flags)
         pending += [(child, settings, follows_flags) for child in module.children()]
 
@@ -107,6 +137,11 @@ def adopt_as_it_is(model: PreTrainedModel, known: _ownership.Earlier) -> None:
         _ownership.note_use(config)
     adopt(model, _ownership.own(model, known))
     _record(model)
+
+
+def _mpnet() -> Any:
+    """It imports that model's source, which other models should not wait for."""
+    return importlib.import_module("fasterattn.huggingface._mpnet")
 
 
 def _record(root: PreTrainedModel) -> None:
@@ -125,7 +160,8 @@ def _follows_flags(model: PreTrainedModel, earlier: str | None) -> bool:
 
 
 def _name_ours(model: PreTrainedModel) -> None:
-    model.set_attn_implementation(NAME)
+    if not _architectures.is_mpnet(model):  # transformers would say that it cannot
+        model.set_attn_implementation(NAME)
     for module in model.modules():
         config = getattr(module, "config", None)
         if isinstance(config, PreTrainedConfig) and _architectures.may_call_interface(module):
@@ -188,3 +224,5 @@ def _adopt_as_stored(model: PreTrainedModel) -> None:
         for module in model.modules():
             vars(module).pop(PLACE, None)
     adopt(model, earlier, stored)
+    if _stored.unpads(model.config):
+        _unpadded_models.turn_on(model)

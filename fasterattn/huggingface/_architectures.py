@@ -21,6 +21,7 @@ WEIGHTS_BEFORE_SINKS = "weights before sinks"  # it reports them before the sink
 
 _STORED = json.loads((resources.files(__package__) / "architectures.json").read_text("utf-8"))
 TABLE = {trait: set(names) for trait, names in _STORED["traits"].items()}  # of config classes
+_MPNET = "transformers.models.mpnet.modeling_mpnet"  # see `_mpnet`
 _declining: set[type] = set()
 
 
@@ -44,6 +45,16 @@ def declares_fused_masks(model: PreTrainedModel) -> bool:
     )
 
 
+def is_recurrent(config: Any) -> bool:
+    """Whether some layers mix tokens in another way than by softmax attention."""
+    kinds = getattr(config, "layer_types", None) or ()
+    return any(x == "linear_attention" or not x.endswith("attention") for x in kinds)
+
+
+def is_mpnet(module: Any) -> bool:
+    return any(base.__module__ == _MPNET for base in type(module).__mro__)
+
+
 def is_transformers(cls: type) -> bool:
     return cls.__module__.startswith("transformers.models.")
 
@@ -60,4 +71,4 @@ def may_call_interface(module: Any) -> bool:
     """Whether its class, or one that it extends, is in a file that has the attention registry."""
     bases = [base for base in type(module).__mro__ if base not in PreTrainedModel.__mro__]
     files = [sys.modules.get(base.__module__) for base in bases]
-    return any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)
+    return is_mpnet(module) or any(hasattr(file, "ALL_ATTENTION_FUNCTIONS") for file in files)

@@ -15,6 +15,7 @@ from fasterattn.huggingface._architectures import (
     PACKING,
     POSITIONS_AFTER_PADDING,
     has,
+    is_recurrent,
     is_transformers,
 )
 from fasterattn.huggingface._calls import Call, Offsets
@@ -37,7 +38,7 @@ def prepare(
     may_restart = given.get("position_ids") is not None and not (outer and outer.is_transformers)
     if not (inherited or is_told or may_restart):
         return None, {}
-    text = _text(given)
+    text = text_of(given)
     if text is None:  # a tower, which is handed the keywords of the text
         if is_told and outer is None:
             raise ValueError(_refusal(model, f"is given no text that they could describe; {_PAD}"))
@@ -48,14 +49,14 @@ def prepare(
         offsets = _told(given, text) if is_told else _from_positions(given, text)
     if offsets is None:
         return None, {}
-    obstacle = None if _classifies(type(model)) else _obstacle(model, given)
+    obstacle = None if classifies(type(model)) else _obstacle(model, given)
     if isinstance(offsets.are_several, Tensor) and (obstacle or _must_count(model, given)):
         reason = obstacle or f"cannot count the sequences of position_ids in a graph; {_TELL}"
         require(~offsets.are_several, _refusal(model, reason))
         return None, {}
     if obstacle:
         raise ValueError(_refusal(model, obstacle))
-    if _classifies(type(model)):
+    if classifies(type(model)):
         return None, _padded(model, given, offsets)
     changes: Given = {"return_dict": True} if _wants_tuple(model, given) else {}
     if "position_ids" in parameters or given.get("position_ids") is not None:
@@ -102,7 +103,7 @@ def _refusal(model: PreTrainedModel, reason: str) -> str:
     return f"fasterattn cannot keep packed sequences apart, as {type(model).__name__} {reason}"
 
 
-def _text(given: Given) -> Tensor | None:
+def text_of(given: Given) -> Tensor | None:
     """[B, L] or [B, L, features]."""
     text = given.get("input_ids")
     text = given.get("inputs_embeds") if text is None else text
@@ -160,20 +161,18 @@ def _must_count(model: PreTrainedModel, given: Given) -> bool:
     """Whether the model runs otherwise on one sequence than on several."""
     has_cache = any(given.get(name) is not None for name in ("cache", "past_key_values"))
     is_shifted = has(type(model.config), POSITIONS_AFTER_PADDING)
-    is_pooled = _classifies(type(model)) or getattr(model, "pooler", None) is not None
+    is_pooled = classifies(type(model)) or getattr(model, "pooler", None) is not None
     return has_cache or is_shifted or is_pooled
 
 
 @torch.compiler.assume_constant_result
-def _classifies(model_class: type) -> bool:
+def classifies(model_class: type) -> bool:
     return any(x.__name__.endswith("ForSequenceClassification") for x in model_class.__mro__)
 
 
 def _obstacle(model: PreTrainedModel, given: Given) -> str | None:
     """The table is of default configs, so the settings that are known to matter come first."""
     config = model.config
-    kinds = getattr(config, "layer_types", None) or ()
-    is_recurrent = any(x == "linear_attention" or not x.endswith("attention") for x in kinds)
     if _has_two_directions(config, given):
         return f"makes a causal mask for layers that are flagged as bidirectional; {_PAD}"
     if not has(type(config), PACKING) or getattr(config, "trigram_input", False):
@@ -181,7 +180,10 @@ def _obstacle(model: PreTrainedModel, given: Given) -> str | None:
             "counts positions from the start of the row, mixes tokens outside its attention, or "
             f"was not tested; {_PAD}"
         )
-    if is_recurrent and given.get("seq_idx") is None:
+    text: Any = text_of(given)
+    if getattr(config, "attn_temperature_tuning", False) and text.shape[1] >= config.floor_scale:
+        return f"scales its queries by their place in a row as long as this; {_PAD}"
+    if is_recurrent(config) and given.get("seq_idx") is None:
         advice = "pass seq_idx too (the collator's return_seq_idx=True)"
         return f"has recurrent or convolutional layers; {advice}, or {_PAD}"
     if given.get("start_positions") is not None:

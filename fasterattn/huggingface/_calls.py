@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fasterattn._adapters.unpadded.tokens import Tokens
 from fasterattn._core.settings import Settings
 
 NAME = "fasterattn"
@@ -19,6 +20,14 @@ class Offsets(NamedTuple):
     are_several: Tensor | bool  # a graph does not know
 
 
+class Unpadding(NamedTuple):
+    tokens: Tokens | None  # those that the model's own layers compute, unless that is all
+    read: Tensor | None  # [B, L]: what its head reads, which the models within it must compute
+
+
+PADDED = Unpadding(None, None)  # for the models within it too
+
+
 class Call(NamedTuple):
     """Of the innermost model that is running."""
 
@@ -30,6 +39,7 @@ class Call(NamedTuple):
     handed_down: Offsets | None  # for the models within it that read the text
     is_transformers: bool  # and so any positions that it hands down are its own, not a collator's
     mask: Tensor | dict[str, Tensor] | None  # its `attention_mask`
+    unpadding: Unpadding | None
 
 
 class _Running(threading.local):

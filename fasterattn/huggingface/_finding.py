@@ -13,10 +13,13 @@ from fasterattn._adapters import wrappers
 from fasterattn.huggingface._architectures import (
     author_of_forward,
     extends_transformers,
+    is_mpnet,
     is_transformers,
     may_call_interface,
 )
 from fasterattn.huggingface._places import place_of
+
+_MPNET_AUTHORS = ("builtins", "fasterattn.", "torch.", "transformers.")
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Found:
 def find(root: Module) -> Found:
     found = Found()
     for part in outermost(root):
-        layers = [module for module in part.modules() if _is_layer(module)]
+        layers = [module for module in part.modules() if is_layer(module)]
         # Code that is not transformers' would misread the masks, so none of its model is switched.
         if replaced := [*filter(_is_replaced, layers), *_in_place_of(layers, part)]:
             found.obstacles |= {
@@ -59,7 +62,7 @@ def find(root: Module) -> Found:
 
 def outermost(module: Module) -> list[Module]:
     """The models in it, and any parts of a model that it does not hold."""
-    if isinstance(module, PreTrainedModel) or place_of(module) or _is_layer(module):
+    if isinstance(module, PreTrainedModel) or place_of(module) or is_layer(module):
         return [module]
     return [*dict.fromkeys(part for child in module.children() for part in outermost(child))]
 
@@ -67,16 +70,20 @@ def outermost(module: Module) -> list[Module]:
 def has_own_attention(model: PreTrainedModel) -> bool:
     others = [x for x in model.modules() if not isinstance(x, torch.nn.MultiheadAttention)]
     named = [module for module in others if "Attention" in type(module).__name__]
-    return bool(named) and not any(map(_is_layer, others))
+    return bool(named) and not any(map(is_layer, others))
 
 
-def _is_layer(module: Module) -> bool:
+def is_layer(module: Module) -> bool:
     names = "".join(base.__name__ for base in type(module).__mro__).lower()
     is_named = "attention" in names or "attn" in names or "is_causal" in vars(module)
     return is_named and not isinstance(module, PreTrainedModel) and may_call_interface(module)
 
 
 def _is_replaced(layer: Module) -> bool:
+    if is_mpnet(layer) and not any(map(is_layer, layer.children())):
+        written = [x for x in type(layer).__mro__ if not x.__module__.startswith(_MPNET_AUTHORS)]
+        if written:  # so it would not get our subclass
+            return True
     is_unrelated = not any(map(is_transformers, author_of_forward(type(layer)).__mro__))
     return wrappers.runs_another_module(layer) or (is_unrelated and extends_transformers(layer))
 
@@ -84,10 +91,9 @@ def _is_replaced(layer: Module) -> bool:
 def _is_wrapped(layer: Module) -> bool:
     """Hooks that say what they wrap, as accelerate's do, are taken at their word."""
     forward, cls = wrappers.wrapped_forward(layer), type(layer)
-    is_rewritten = extends_transformers(layer) and not is_transformers(
-        author_of_forward(type(layer))
-    )
-    is_innermost = not any(map(_is_layer, layer.children()))
+    is_theirs = is_transformers(author_of_forward(cls)) or is_mpnet(layer)
+    is_rewritten = extends_transformers(layer) and not is_theirs
+    is_innermost = not any(map(is_layer, layer.children()))
     return is_innermost and (is_rewritten or not wrappers.is_forward_of(forward, layer, cls))
 
 

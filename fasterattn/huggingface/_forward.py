@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fasterattn._adapters import witness
 from fasterattn._adapters.common import require
+from fasterattn._adapters.unpadded import attention as unpadded
 from fasterattn._core import checks
 from fasterattn._core.recomputation import as_in_first_run
 from fasterattn._core.settings import EXACT
@@ -43,7 +44,9 @@ def attention_forward(
     witness.attends(module)
     need_weights = bool(output_attentions) or _weights.are_wanted(running.call)
     settings = settings_of(module, running.call.settings if running.call else EXACT)
-    call, settings, need_weights = as_in_first_run(module, (running.call, settings, need_weights))
+    call, settings, need_weights, operands = as_in_first_run(
+        module, (running.call, settings, need_weights, unpadded.layer.own)
+    )
     if others and not _keywords.HARMLESS.issuperset(others):
         _keywords.check_unused(module, others, call)
     if call is None:
@@ -55,7 +58,8 @@ def attention_forward(
             raise TypeError(f"attention_mask must be bool or additive here, got {mask.dtype}")
         bias = mask if bias is None else bias + mask
         mask = None
-    needs_flag = attention_mask is None and query.shape[2] > 1  # a tensor under torch.jit.trace
+    queries = query.shape[2] if operands is None else operands.queries.shape[1]
+    needs_flag = attention_mask is None and queries > 1  # a tensor under torch.jit.trace
     options: dict[str, Any] = {
         "mask": mask,
         "bias": bias,
@@ -98,6 +102,16 @@ def attention_forward(
                 within = _packed.visible(packing, by_position=attention_mask is None)
                 options.update(mask=within if mask is None else mask & within, causal=False)
 
+    if operands is not None:
+        if key.shape[2] != operands.queries.count:  # they came from a cache that holds more
+            operands = operands._replace(keys=None)
+        if is_simple and "indices" not in options:
+            window = _packed.window_of(_is_causal(module, is_causal), sliding_window)
+            output = unpadded.attend_packed(operands, query, key, value, options, window)
+        if output is not None:
+            return output.transpose(1, 2).contiguous(), None
+        query, key, value = operands.unpack(query, key, value)
+
     if output is None:
         if is_simple:
             output = attention(query, key, value, **options)
@@ -105,7 +119,8 @@ def attention_forward(
             output, weights = _weights.attend_with_sinks(
                 module, query, key, value, need_weights, **options
             )
-        output = output.transpose(1, 2).contiguous()
+        output = output.transpose(1, 2)
+        output = output.contiguous() if operands is None else operands.queries.pack(output)
     return output, weights
 
 

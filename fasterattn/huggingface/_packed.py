@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 
 from fasterattn._adapters.common import require
+from fasterattn._adapters.unpadded.attention import SHARED_OPTIONS, Window
 from fasterattn._core import checks
 from fasterattn._core.eager import is_readable
-from fasterattn._core.settings import Settings
 from fasterattn._functional.attention import varlen_attention
-
-_OPTIONS = (*Settings._fields, "scale", "softcap", "sinks", "dropout_p")
 
 
 class Packing(NamedTuple):
     query_starts: Tensor  # [sequences + 1], counting through the whole batch
     key_starts: Tensor
     shape: tuple[int, int, int]  # B, L, S
-    window: tuple[int | None, int | None]  # causality is a right side of 0
+    window: Window
 
 
 def describe(
@@ -50,11 +48,16 @@ def describe(
             "where their last row's padding starts; fasterattn cannot pack tokens of several kinds "
             "or after a filled cache, so pad such a batch instead",
         )
+    window = window_of(causal, sliding_window)
+    return Packing(query_starts, key_starts, (batch, queries, keys), window)
+
+
+def window_of(causal: bool, sliding_window: int | tuple[int, int] | None) -> Window:
     if isinstance(sliding_window, tuple):
         left, right = (None if side < 0 else side for side in sliding_window)
     else:
         left = right = None if sliding_window is None else sliding_window - 1
-    return Packing(query_starts, key_starts, (batch, queries, keys), (left, 0 if causal else right))
+    return left, 0 if causal else right
 
 
 def checked_offsets(name: str, starts: Any, device: torch.device) -> Tensor:
@@ -86,7 +89,7 @@ def attention(
     output = varlen_attention(
         query, key, value, packing.query_starts, packing.key_starts,
         max_seqlen_q=queries, max_seqlen_k=keys, window=packing.window,
-        **{name: options[name] for name in _OPTIONS},
+        **{name: options[name] for name in SHARED_OPTIONS if name in options},
     )  # fmt: skip
     return output.unflatten(0, packing.shape[:2]).contiguous()
 

@@ -1,6 +1,6 @@
 """A model's settings as an entry of its config, which `save_pretrained` stores:
 
-    "fasterattn": {"top_k": null, "precision": "low", "parts": {"model.layers.0": {"top_k": 64}}}
+    "fasterattn": {"top_k": null, "unpad": true, "parts": {"model.layers.0": {"top_k": 64}}}
 
 A part is a module, with all within it. A setting that is left out has its default, and a model with
 only those has no such entry.
@@ -12,10 +12,12 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from fasterattn._adapters.unpadded import switch
+from fasterattn._core import checks
 from fasterattn._core.settings import EXACT, Settings
 from fasterattn.huggingface._places import settings_of
 
-_ENTRY, _PARTS = "fasterattn", "parts"
+_ENTRY, _PARTS, _UNPAD = "fasterattn", "parts", "unpad"
 
 
 def write(root: PreTrainedModel) -> None:
@@ -24,8 +26,9 @@ def write(root: PreTrainedModel) -> None:
     for model in reversed(models):  # so that the outermost has the last word on a shared config
         whole = settings_of(model, EXACT)
         parts = {path: own._asdict() for path, own in _changes(model, _base_path(model), whole)}
-        vars(model.config)[_ENTRY] = whole._asdict() | ({_PARTS: parts} if parts else {})
-        if whole == EXACT and not parts:
+        others = {name: x for name, x in ((_UNPAD, switch.is_on(model)), (_PARTS, parts)) if x}
+        vars(model.config)[_ENTRY] = whole._asdict() | others
+        if whole == EXACT and not others:
             erase(model.config)
 
 
@@ -34,8 +37,9 @@ def read(model: PreTrainedModel) -> dict[Module, Settings]:
     stored = vars(model.config).get(_ENTRY, {})
     try:
         whole = EXACT._replace(
-            **{name: x for name, x in stored.items() if name != _PARTS}
+            **{name: x for name, x in stored.items() if name not in (_PARTS, _UNPAD)}
         ).checked()
+        unpads(model.config)
         parts = {path: EXACT._replace(**x).checked() for path, x in stored.get(_PARTS, {}).items()}
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(
@@ -44,6 +48,10 @@ def read(model: PreTrainedModel) -> dict[Module, Settings]:
         ) from None
     paths = model.named_modules(prefix=_base_path(model))
     return {model: whole} | {module: parts[path] for path, module in paths if path in parts}
+
+
+def unpads(config: PreTrainedConfig) -> bool:
+    return checks.flag(_UNPAD, vars(config).get(_ENTRY, {}).get(_UNPAD, False))
 
 
 def erase(config: PreTrainedConfig) -> None:

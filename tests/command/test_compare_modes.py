@@ -167,3 +167,30 @@ def test_seconds_must_be_positive(seconds, capsys):
     with pytest.raises(SystemExit):
         run("never-loaded", f"--audio-seconds={seconds}")
     assert "--audio-seconds: expected a positive number" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model_type", "mode"),
+    [("bert", "forward"), ("mpnet", "train"), ("llama", "generate"), ("llama", "train")],
+)
+def test_unpad_runs_texts_of_unequal_length(model_type, mode, tmp_path, capsys):
+    folder = saved(tmp_path, tiny_models.build(model_type, "eager", pad_token_id=0))
+    (tmp_path / "texts").write_text(
+        "the river\n\n  rose over the post the river rose \nthe\nriver\n"
+    )
+    flags = folder, "--unpad", "--mode", mode, "--text", tmp_path / "texts", "--batch", 3
+    found = report(capsys, *flags, *["--new-tokens", 2] * (mode == "generate"))
+    assert (found["batch"], found["input_size"]) == (3, "3 texts of up to 9 tokens, 41% padding")
+    own, _, unpadded = found["results"]
+    assert [row["unpad"] for row in found["results"]] == [False, False, True]
+    assert unpadded["error"] < 1e-5 and unpadded["perplexity"] == pytest.approx(own["perplexity"])
+    assert unpadded["same_tokens"] == own["same_tokens"]
+    assert (unpadded["gradient_error"] or 0) < 1e-5
+
+
+def test_unpad_is_refused_where_it_cannot_apply(tmp_path):
+    folder = saved(tmp_path, tiny_models.build("t5", "eager"))
+    with pytest.raises(CommandError, match="cannot unpad T5"):
+        run(folder, "--unpad")
+    with pytest.raises(CommandError, match="at least two texts"):
+        run(folder, "--unpad", "--batch", 1)

@@ -7,7 +7,7 @@ import torch
 from drop_ins import tiny_models
 from support.comparing import saved
 
-from fasterattn._bench import decoders, model_cases
+from fasterattn._bench import decoders, model_cases, unpadded_cases
 from fasterattn._bench.case import OURS, WrongResult
 from fasterattn._bench.models import ModelCase, converted_copy
 
@@ -67,3 +67,18 @@ def test_a_rounded_prefill_is_timed_only_within_its_divergence(tmp_path, kernel_
     divergence = contest.check()[OURS]
     with pytest.raises(WrongResult, match="KL divergence"):
         replace(case, most_divergence=divergence - 1e-9).prepare(torch.device("cpu"), "cpu").check()
+
+
+@pytest.mark.parametrize("case", unpadded_cases.CASES[:-1], ids=lambda case: case.name)
+def test_an_unpadded_case_has_the_padding_that_it_says(case, tmp_path, kernel_calls):
+    real = unpadded_cases.real_tokens(case.shape[0], case.shape[2], case.share)
+    assert real.float().mean() == pytest.approx(case.share, abs=0.005) and real.all(1).any()
+    case = replace(case, shape=(8, 4, 32, 8))
+    if hasattr(case, "model"):
+        saved(tmp_path, tiny_models.build("llama" if case.is_decoder else "bert", "eager"))
+        case = replace(case, model=str(tmp_path))
+    contest = case.prepare(torch.device("cpu"), "cpu")
+    assert OURS in contest.check()
+    contest.contenders[OURS]()
+    batch, _, length, _ = kernel_calls[-1][1].query.shape
+    assert batch * length == unpadded_cases.real_tokens(8, 32, case.share).sum()

@@ -66,3 +66,18 @@ def test_rounding_and_top_k_each_get_their_word():
     text = verdict(Report("m", "decoder", "cpu", 9, 9, "logit", 1e4, "", rows)).text
     assert 'precision="low" gives 1.25x, with 1.0% of first choices changed' in text
     assert text.endswith("top-k adds no real gain.")
+
+
+@pytest.mark.parametrize(
+    "seconds, error, words",
+    [
+        (0.4, 0.0, "; unpad=True gives 2.50x."),
+        (0.99, 0.0, "; unpad=True adds no real gain."),
+        (0.4, 0.1, "gives 2.50x, but its logits differ by up to 0.1."),
+    ],
+)
+def test_unpadding_is_judged_as_exact(seconds, error, words):
+    plain = Result("", None, 1.0, 0.0, 1.0, 20.0, STEADY)
+    unpadded = Result("", None, seconds, error, 1.0, 20.0, (seconds,) * 3, 1 / seconds, unpad=True)
+    report = Report("m", "decoder", "cpu", 9, 9, "logit", 10.0, "", [plain, plain, unpadded])
+    assert verdict(report).text.endswith(words)

@@ -36,7 +36,7 @@ def test_every_public_name_is_pinned():
         ("bench", "--quick --suite --only --seconds --json --device --baseline --best-mkl"),
         ("bench", "--shape --keys --key-heads --dtype --causal --window --top-k --backward"),
         ("compare", "--text --top-k --max-tokens --repeats --json --device --dtype --batch"),
-        ("compare", "--mode --new-tokens --image-size --audio-seconds --precision"),
+        ("compare", "--mode --new-tokens --image-size --audio-seconds --precision --unpad"),
     ],
 )
 def test_flags(command, flags, capsys):

@@ -20,6 +20,8 @@ from fasterattn.huggingface import _architectures
 ROOT = Path(__file__).resolve().parents[2]
 STORED = Path(__file__).with_name("sweep_results.json")
 TABLE = ROOT / "fasterattn/huggingface/architectures.json"
+UNPADDED = TABLE.with_name("unpadded.json")
+_TABLE_LINK = f"../../{UNPADDED.relative_to(ROOT)}"
 SUMMARY, APPENDIX = ROOT / "docs/huggingface.md", ROOT / "docs/appendix/architectures.md"
 # Each outcome's heading and meaning.
 OUTCOMES = {
@@ -98,6 +100,13 @@ def appendix(results):
         if names:
             listed = textwrap.fill(", ".join(names), 100, break_on_hyphens=False)
             paragraphs += [f"## {title}", listed]
+    unpadded = ", ".join(json.loads(UNPADDED.read_text())["models"])
+    paragraphs += [
+        "## Unpadded",
+        "These take [`unpad=True`](../padding.md), with the heads that"
+        f"\n[the table]({_TABLE_LINK}) lists.",
+        textwrap.fill(unpadded, 100, break_on_hyphens=False),
+    ]
     return "\n\n".join(paragraphs) + "\n"
 
 

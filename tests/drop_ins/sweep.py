@@ -59,7 +59,7 @@ def _check_against(attention, model_type, learn):
     try:
         recipe, own, expected, dropped = _baseline(model_type, attention)
     except Exception as error:
-        return UNBUILT, _brief(error), {}, None
+        return UNBUILT, brief(error), {}, None
 
     def judge():
         outcome, detail = _judge_both_ways(model_type, recipe, own, expected)
@@ -104,7 +104,7 @@ def _baseline(model_type, attention):
         try:
             own = tiny_models.build(model_type, attention, dropout=False, **recipe)
             cases = cases_for(own)
-            if not _run(next(iter(cases.values())).run, own).isfinite().all():
+            if not run(next(iter(cases.values())).run, own).isfinite().all():
                 raise ValueError("its own attention gives NaN")
             layer_types = getattr(own.config.get_text_config(), "layer_types", None) or []
             if "mamba" not in model_type and set(layer_types) in ({"linear_attention"}, {"conv"}):
@@ -120,27 +120,27 @@ def _baseline(model_type, attention):
     for name, case in cases.items():
         reference = case.reference or case.run
         try:
-            plain = _run(reference, own)
+            plain = run(reference, own)
             if not plain.isfinite().all():
                 raise ValueError("its own attention gives NaN")
             if case.reference is not None:
                 _run_unless_refused(case.run, own)
             expected[name] = case.run, plain, _exact(reference, wide, own, plain)
         except Exception as error:
-            dropped[name] = _brief(error)
+            dropped[name] = brief(error)
     return recipe, own, expected, dropped
 
 
 def _exact(case, wide, own, plain):
     """The float64 result; or, where there is none, one that shows the size of rounding errors."""
     with contextlib.suppress(Exception):
-        exact = _run(case, wide)
+        exact = run(case, wide)
         if (exact - plain).abs().max() < 1e-3 * plain.abs().max():  # or it took other decisions
             return exact
     nudged = copy.deepcopy(own)
     for parameter in nudged.parameters():
         parameter.mul_(1 + torch.finfo(torch.float32).eps * torch.randn_like(parameter).sign())
-    return _run(case, nudged)
+    return run(case, nudged)
 
 
 def _judge(make_model, expected):
@@ -149,21 +149,21 @@ def _judge(make_model, expected):
         try:
             model = make_model()
         except Exception as error:
-            return REFUSED, _brief(error)
+            return REFUSED, brief(error)
         matched, refusals = [], []
         for name, (case, plain, exact) in expected.items():
             is_packed = name.startswith(PACKED)
             if is_packed and not kernel_ran():  # transformers' own attention ignores the offsets
                 continue
             try:
-                result = _run(case, model)
+                result = run(case, model)
             except Exception as error:
                 if is_packed and _is_refusal(error):
-                    refusals.append(f"{name}: {_brief(error)}")
+                    refusals.append(f"{name}: {brief(error)}")
                     # Its recurrent layers would pack with a kernel that is not installed.
                     matched += [] if "fasterattn" in str(error) else [f"{name}, but for a kernel"]
                     continue
-                return REFUSED if _is_refusal(error) else CRASHED, f"{name}: {_brief(error)}"
+                return REFUSED if _is_refusal(error) else CRASHED, f"{name}: {brief(error)}"
             if result.shape != plain.shape:
                 return WRONG, f"{name}: shape {list(result.shape)}, not {list(plain.shape)}"
             found = deviation(name, result, plain, exact, _FACTOR)
@@ -180,13 +180,13 @@ def _judge(make_model, expected):
 
 def _is_exact(case, model, exact):
     """A near tie in a max pool sends a gradient another way, so float32 may settle nothing."""
-    wide = _run(case, copy.deepcopy(model).double())
+    wide = run(case, copy.deepcopy(model).double())
     return (wide - exact).abs().max() <= 1e-10 * exact.abs().max()
 
 
 def _run_unless_refused(case, model):
     try:
-        _run(case, model)
+        run(case, model)
     except ValueError as error:
         if not _is_refusal(error):
             raise
@@ -198,13 +198,13 @@ def _is_refusal(error):
     return isinstance(error, ValueError) and any(phrase in str(error) for phrase in phrases)
 
 
-def _run(case, model):
+def run(case, model):
     torch.manual_seed(0)  # some models draw random masks even in eval
     numpy.random.seed(0)  # and sound models draw theirs from here
     return case(model)
 
 
-def _brief(error):
+def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 

@@ -65,6 +65,11 @@ def test_chunks_start_with_each_sequence(use_cache, kernel_calls):
     assert kernel_calls
 
 
+def test_a_row_so_long_that_llama_4_would_scale_its_queries_is_refused():
+    with pytest.raises(ValueError, match="scales its queries by their place in a row"):
+        packed()(build("llama4_text", floor_scale=sum(LENGTHS)))
+
+
 @pytest.mark.parametrize("use_cache", [True, False], ids=["no-mask", "with-mask"])
 @pytest.mark.parametrize("model_type", ["gpt_oss", "falcon"])
 def test_padding_after_the_last_offset(model_type, use_cache, kernel_calls):

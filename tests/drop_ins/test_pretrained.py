@@ -5,6 +5,8 @@ import torch
 import transformers
 from drop_ins import hub
 from drop_ins.agreement import assert_agrees
+from drop_ins.padded_batches import counting_rows
+from sentence_transformers import SentenceTransformer
 from support.rounding import TOLERANCES, head_errors, rounds
 
 import fasterattn
@@ -52,6 +54,8 @@ def test_bert_finds_its_own_entities(kernel_calls):
 
     assert ("London", "B-LOC") in entities(own) == entities(ours)
     assert len(kernel_calls) == 12
+    assert entities(fasterattn.convert(ours, unpad=True)) == entities(own)
+    assert len(kernel_calls[-1][1].query) == 1
     inputs = tokenizer(TEXTS, return_tensors="pt", padding=True)
     words = inputs["attention_mask"].bool()
     assert_agrees(logits_at(words, ours), logits_at(words, own), **inputs)
@@ -78,3 +82,15 @@ def test_precision_keeps_its_promise_on_every_head_of_a_real_model(name, kernel_
         assert torch.cat(errors).max() <= tolerance
         if rounds(extension.instruction_set(), precision):
             assert (torch.cat(errors) > 0).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+@pytest.mark.parametrize("unpad", [False, True])
+def test_sentence_transformers_gives_its_own_embeddings(name, unpad, kernel_calls):
+    hub.require(name := f"sentence-transformers/{name}")
+    model = SentenceTransformer(name)
+    expected = model.encode(TEXTS, convert_to_tensor=True)
+    with counting_rows(fasterattn.convert(model, unpad=unpad)) as rows:
+        torch.testing.assert_close(model.encode(TEXTS, convert_to_tensor=True), expected)
+    lengths = [len(ids) for ids in model.tokenizer(TEXTS).input_ids]
+    assert kernel_calls and set(rows) == {sum(lengths) if unpad else 2 * max(lengths)}

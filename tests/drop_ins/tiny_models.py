@@ -139,7 +139,11 @@ def build(model_type, attention, dropout=True, **recipe):
         if (count := construct().num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"still has {count:,} parameters")
     torch.manual_seed(0)
-    model = construct().float().eval()
+    return disturbed(construct())
+
+
+def disturbed(model):
+    model = model.float().eval()
     if model.can_generate():
         model.generation_config.decoder_start_token_id = _SIZES["decoder_start_token_id"]
     with torch.no_grad():

@@ -98,3 +98,10 @@ def test_sequence_parallel(tmp_path):
     command = [sys.executable, EXAMPLES / "sequence_parallel.py"]
     output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=300)
     assert output.count("1024 of 2048 tokens, matching one process") == 2
+
+
+@pytest.mark.download
+def test_embed_texts(run, kernel_calls):
+    hub.require("sentence-transformers/all-MiniLM-L6-v2")
+    assert run("embed_texts.py").endswith("'The ferry is late.': 'Our boat has been delayed.'\n")
+    assert {len(problem.query) for _, problem in kernel_calls} == {1}

@@ -1,0 +1,1 @@
+"""Runs a layer on the tokens that a padding mask keeps, packed into one row."""
