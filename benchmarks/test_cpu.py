@@ -20,6 +20,7 @@ SECONDS_EACH = {
     "precision": 8,
     "precision-models": 150,
     "unpadded-models": 30,
+    "cache-models": 30,
     "long": 4,
     "top-k": 4,
     "calls": 4,

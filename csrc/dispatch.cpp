@@ -98,11 +98,10 @@ MakeScreen screen_for(const Problem& problem) {
   return suits ? available()[chosen].screen : nullptr;
 }
 
-const Kernels& kernels_for(Dtype dtype, bool few_rows) {
+const Kernels& kernels_for(Dtype dtype, bool may_pair) {
   const InstructionSet& set = available()[chosen];
   if (dtype == Dtype::kFloat64) return *set.float64;
-  // A few rows are bound by memory, and would not repay packing the keys in pairs.
-  const bool paired = set.bfloat16 && dtype == Dtype::kBFloat16 && !few_rows;
+  const bool paired = set.bfloat16 && dtype == Dtype::kBFloat16 && may_pair;
   return paired ? *set.bfloat16 : *set.float32;
 }
 
@@ -116,8 +115,9 @@ RoundedForward rounded_for(const Problem& problem, const Results& results) {
                          problem.dropout_p == 0 && is_moderate(std::abs(problem.scale));
   if (!may_round) return nullptr;
   const bool is_low = problem.precision == Precision::kLow;
-  const bool is_paired = set.bfloat16 && dtype == Dtype::kBFloat16;
+  const bool is_paired = set.bfloat16 && dtype == Dtype::kBFloat16 && problem.has_one_dtype();
   if (!is_low && (is_paired || !set.has_short_products)) return nullptr;
+  if (problem.queries() < kLeastRoundedQueries) return nullptr;
   if (!problem.query_starts && !problem.cached_keys) {
     return repays_rounding(problem, sequence_at(problem, 0)) ? set.rounded : nullptr;
   }
@@ -136,7 +136,8 @@ void run(Problem& problem, const Use& use) {
   problem.screen_margin = screen_margin;
   // One build runs a whole packed batch, and must not be chosen by what else is in it.
   const bool few_rows = !problem.query_starts && has_few_rows(problem, sequence_at(problem, 0));
-  use(kernels_for(problem.query.dtype, few_rows));
+  // A few rows are bound by memory, and would not repay packing the keys in pairs.
+  use(kernels_for(problem.query.dtype, !few_rows && problem.has_one_dtype()));
 }
 
 // Runs `pass` on a copy of the problem; and again, with care, if hidden numbers may have spoiled
@@ -212,7 +213,7 @@ void backward(Problem problem, const Results& results, const Gradients& gradient
 }
 
 double saturate(Dtype dtype, int threads, Index steps) {
-  return kernels_for(dtype, false).saturate(threads, steps);
+  return kernels_for(dtype, true).saturate(threads, steps);
 }
 
 }  // namespace fasterattn

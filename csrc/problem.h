@@ -24,7 +24,10 @@ constexpr Index fewest_screened_keys(Index top_k) { return 12 * (top_k > 32 ? to
 // Steps and scales between these keep every product clear of overflow and of flushing to zero.
 constexpr bool is_moderate(double size) { return size >= 0x1p-30 && size <= 0x1p30; }
 
-enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+// A row of kCodes is signed bytes, and then the float32 step that they count, in kStepBytes that the
+// view's size leaves out. Only keys and values may be so, and only in a forward pass.
+enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64, kCodes };
+constexpr Index kStepBytes = sizeof(float);
 
 // A permission to round; plan/guard.h keeps its promise.
 enum class Precision { kHighest, kHigh, kLow };
@@ -34,8 +37,12 @@ constexpr bool is_floating(Dtype dtype) {
 }
 
 constexpr Index bytes_of(Dtype dtype) {
-  constexpr Index kBytes[] = {1, 2, 2, 4, 8, 4, 8};
+  constexpr Index kBytes[] = {1, 2, 2, 4, 8, 4, 8, 1};
   return kBytes[static_cast<int>(dtype)];
+}
+
+constexpr Index row_bytes(Dtype dtype, Index width) {
+  return width * bytes_of(dtype) + (dtype == Dtype::kCodes ? kStepBytes : 0);
 }
 
 // A tensor of rank 4; one of lower rank fills the first axes. An absent tensor is false.
@@ -64,7 +71,7 @@ struct CachedKeys {
 
 struct Problem {
   View query;         // [B, H, L, E]
-  View key, value;    // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features
+  View key, value;    // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features; perhaps narrower
   View mask, bias;    // broadcast to [B, H, L, S]
   View sinks;         // [H]
   View alibi_slopes;  // [H, sequences or 1]
@@ -91,6 +98,7 @@ struct Problem {
   bool is_careful = false;
   std::atomic<bool>* has_spoiled_sums = nullptr;  // null if no key is hidden
 
+  bool has_one_dtype() const { return key.dtype == query.dtype && value.dtype == query.dtype; }
   bool has_mask_or_bias() const { return mask || bias || tile_offsets; }
   Index heads() const { return query.size[1]; }
   Index key_heads() const { return key.size[1]; }

@@ -11,6 +11,7 @@ from fasterattn._adapters.activate import activate, deactivate
 from fasterattn._adapters.sdpa import scaled_dot_product_attention
 from fasterattn._adapters.textbook import masked_self_attention, self_attention, sparse_attention
 from fasterattn._convert import convert, revert
+from fasterattn._core.quantised import dequantize, quantize
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._functional.attention import (
     attention,
@@ -30,8 +31,10 @@ __all__ = [
     "attention_weights",
     "convert",
     "deactivate",
+    "dequantize",
     "layers",
     "masked_self_attention",
+    "quantize",
     "revert",
     "scaled_dot_product_attention",
     "self_attention",

@@ -9,6 +9,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -18,6 +19,8 @@ TILE = tl.constexpr(problem.TILE)
 FULL_TILE = tl.constexpr(problem.FULL_TILE)
 EMPTY_TILE = tl.constexpr(-2)
 _SMALLEST_DOT = 16  # the least extent of any axis of a matrix unit's operands
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+STEP_BYTES = tl.constexpr(problem.STEP_BYTES)
 KNOWN_MULTIPLE = 16  # Triton notices by itself when an int is a multiple of this, and no other
 
 
@@ -37,6 +40,8 @@ class View(NamedTuple):
     lanes: Any = None  # of each but the last
     last_lanes: Any = None
     wide: Any = None  # whether offsets need 64 bits, which take twice the registers
+    # The dtype of a tile, if keys or values are stored narrower. uint8 ones are quantised.
+    widened: Any = None
 
 
 class Tiles(NamedTuple):
@@ -181,9 +186,15 @@ def spec_again(spec: Spec) -> Spec:
 def view(buffer: Any, least_lanes: int = _SMALLEST_DOT) -> View:
     """A buffer that is read and written by tile. Its width is a compile-time constant."""
     batch, head, line, column = buffer.strides
-    width, *parts = _width_and_parts(buffer.shape[3], least_lanes)
+    width, *parts = _width_and_parts(problem.features_of(buffer), least_lanes)
     multiple, wide = _multiple(batch, head, line), constant(buffer.span() >= 2**31)
-    return View._make((buffer, batch, head, line, column, width, multiple, *parts, wide))
+    return View._make((buffer, batch, head, line, column, width, multiple, *parts, wide, None))
+
+
+def stored_view(buffer: Any, query: Any) -> View:
+    """Of keys or values, whose tiles take the dtype of the query."""
+    is_narrow = buffer.dtype is not query.dtype
+    return view(buffer)._replace(widened=constant(_DTYPES[query.dtype]) if is_narrow else None)
 
 
 def broadcast_view(buffer: Any, width: int) -> View:

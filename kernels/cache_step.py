@@ -1,7 +1,8 @@
 """One launch for all that comes before attention on a KV cache: ranges, rotation and the append.
 
 Every program checks its own sequence's length and its own token's page, so none waits for another.
-A sequence with a bad length appends nothing, and gets a range that `cache.py` refuses.
+A sequence with a bad length appends nothing, and gets a range that `cache.py` refuses. So do two
+that append to one slot, though either may have written it.
 """
 
 from typing import Any, NamedTuple
@@ -10,14 +11,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fasterattn._core import cache_step
+from fasterattn._core import cache_step, quantised
 from fasterattn._core.cache_step import Step
-from fasterattn.kernels.arguments import View, ceil_div, constant, decode, encode, power_of_two
+from fasterattn.kernels.arguments import (
+    LONGEST,
+    STEP_BYTES,
+    View,
+    ceil_div,
+    constant,
+    decode,
+    encode,
+    power_of_two,
+)
 from fasterattn.kernels.memory import line_pointers, store, table_entries
 from fasterattn.kernels.program import Buffer, Program, run
 
 _BAD_RANGE = tl.constexpr(cache_step.BAD_RANGE)
 _HEADS_AT_ONCE = tl.constexpr(8)  # at head size 128, one 16-byte access for each thread
+_SPANS_AT_ONCE = tl.constexpr(128)
+_PER_CODE = tl.constexpr(1 / quantised.LARGEST_CODE)
+_LARGEST_STEP = tl.constexpr(quantised.LARGEST_STEP)
+_ROUNDER = tl.constexpr(
+    1.5 * 2**23
+)  # adding this leaves the nearest whole number in the lowest bits
 
 
 class Places(NamedTuple):
@@ -34,6 +50,8 @@ class Places(NamedTuple):
     longest: int
     pages: int
     page_size: int
+    sequences: int
+    behind: int | None
 
 
 class Move(NamedTuple):
@@ -71,7 +89,15 @@ def _plan(program: Program, step: Any, ranges: Buffer, rotated_query: Any) -> No
         rotary = Rotary(_view(step.cos), _view(step.sin), *flags)
     grid = ranges.shape[0] * tokens, ceil_div(heads, _HEADS_AT_ONCE.value)
     program.launch(
-        _prepare_step, grid, _places(step), ranges, *moves, rotary, tokens, appends, rotates
+        _prepare_step,
+        grid,
+        _places(step, ranges.shape[0]),
+        ranges,
+        *moves,
+        rotary,
+        tokens,
+        appends,
+        rotates,
     )
 
 
@@ -79,12 +105,13 @@ def _describe_move(source: Buffer, target: Buffer) -> Move:
     return Move(_view(source), _view(target), encode(source.shape[1]), encode(source.shape[2]))
 
 
-def _places(step: Any) -> Places:
+def _places(step: Any, sequences: int) -> Places:
     strides = (0, 0) if step.table is None else step.table.strides
     strides += tuple(0 if x is None else x.strides[0] for x in (step.lengths, step.leftpad))
     length = min(step.length, step.longest + 1)  # as bad as any greater one
-    numbers = *strides, length, step.longest, step.pages, max(step.page_size, 1)
-    return Places(step.table, step.lengths, step.leftpad, *map(encode, numbers))
+    numbers = *strides, length, step.longest, step.pages, max(step.page_size, 1), sequences
+    behind = None if step.behind is None else encode(min(step.behind, LONGEST))
+    return Places._make((step.table, step.lengths, step.leftpad, *map(encode, numbers), behind))
 
 
 def _view(buffer: Buffer) -> View:
@@ -107,10 +134,7 @@ def _prepare_step(
 ) -> None:
     """One program for some heads of a token."""
     sequence, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
-    first = _own(places.leftpad, places.leftpad_stride, sequence, 0)
-    length = _own(places.lengths, places.lengths_stride, sequence, decode(places.length))
-    good = (first >= 0) & (first <= length) & (length <= decode(places.longest))
-    length = tl.where(good, length, 0).to(tl.int32)
+    first, length, good = _range_of(places, sequence, True)
     stop = length
 
     if appends:
@@ -129,6 +153,10 @@ def _prepare_step(
         _move(query, (sequence, token), (sequence, token), is_query, rotary, position, True)
 
     if (token == 0) & (tl.program_id(1) == 0):
+        if appends and places.table is not None:
+            good &= _has_own_slots(places, sequence, decode(key.tokens))
+        if places.behind is not None:
+            first = tl.maximum(first, length - decode(places.behind))
         line = ranges + 3 * sequence.to(tl.int64)
         tl.store(line, tl.where(good, first, _BAD_RANGE))
         tl.store(line + 1, tl.where(good, stop, _BAD_RANGE))
@@ -136,13 +164,54 @@ def _prepare_step(
 
 
 @triton.jit
+def _range_of(places: Places, sequence: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its first key, its length before the append, and whether those are good."""
+    first = _own(places.leftpad, places.leftpad_stride, sequence, exists, 0)
+    length = _own(places.lengths, places.lengths_stride, sequence, exists, decode(places.length))
+    good = exists & (first >= 0) & (first <= length) & (length <= decode(places.longest))
+    return first, tl.where(good, length, 0).to(tl.int32), good
+
+
+@triton.jit
 def _own(
-    numbers: tl.tensor, stride: tl.tensor, sequence: tl.tensor, otherwise: tl.tensor
+    numbers: tl.tensor,
+    stride: tl.tensor,
+    sequence: tl.tensor,
+    exists: tl.tensor,
+    otherwise: tl.tensor,
 ) -> tl.tensor:
     if numbers is None:
         return otherwise
     else:
-        return tl.load(numbers + sequence.to(tl.int64) * decode(stride))
+        return tl.load(numbers + sequence.to(tl.int64) * decode(stride), exists, other=0)
+
+
+@triton.jit
+def _has_own_slots(places: Places, sequence: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Whether no other new token goes where one of this sequence's `count` does."""
+    each = tl.cdiv(count - 1, decode(places.page_size)) + 1  # spans of one sequence, at most
+    clashes = 0
+    for own in range(sequence * each, (sequence + 1) * each):
+        page, first, stop = _span(places, own + tl.arange(0, 1), each, count)
+        for start in range(0, decode(places.sequences) * each, _SPANS_AT_ONCE):
+            others = start + tl.arange(0, _SPANS_AT_ONCE)
+            pages, firsts, stops = _span(places, others, each, count)
+            overlap = tl.maximum(firsts, first) < tl.minimum(stops, stop)
+            clashes += tl.sum((overlap & (pages == page) & (others != own)).to(tl.int32), 0)
+    return clashes == 0
+
+
+@triton.jit
+def _span(
+    places: Places, numbers: tl.tensor, each: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The part of an append that lies in one page: that page, the first slot there, and the end."""
+    sequence, size = numbers // each, decode(places.page_size)
+    _, length, good = _range_of(places, sequence, sequence < decode(places.sequences))
+    entry = length // size + numbers % each
+    first = tl.maximum(length - entry * size, 0)
+    stop = tl.where(good, tl.minimum(length + count - entry * size, size), 0)
+    return tl.load(table_entries(places, sequence, entry), first < stop, other=0), first, stop
 
 
 @triton.jit
@@ -178,7 +247,23 @@ def _move(
         turned = values.to(tl.float32) * cos + others * tl.where(is_second, sin, -sin)
         values = tl.where(turns, turned.to(values.dtype), values)
     lines = line_pointers(move.target, target[0], target[1], heads)
+    if lines.dtype.element_ty == tl.uint8:
+        values, steps = _quantised(values.to(tl.float32))
+        places = tl.arange(0, STEP_BYTES)[None, :]
+        has_step = (places < tl.where(is_wanted, STEP_BYTES, 0)) & (heads < decode(move.heads))
+        store(lines + move.source.width + places, steps >> 8 * places, has_step, False)
     store(lines + features.to(tl.int64) * move.target.column_stride, values, inside, False)
+
+
+@triton.jit
+def _quantised(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `quantize`: each code in the lowest byte of an int32, and the bits of each step."""
+    largest = tl.max(tl.abs(rows), 1, keep_dims=True)
+    least = (largest > 0).to(tl.int32).to(tl.float32, bitcast=True)  # `LEAST_STEP`, or 0
+    steps = tl.minimum(largest * _PER_CODE, _LARGEST_STEP) + least
+    steps += tl.sum(rows * 0, 1, keep_dims=True)
+    codes = tl.where(steps > 0, tl.div_rn(rows, steps), 0.0) + _ROUNDER
+    return codes.to(tl.int32, bitcast=True), steps.to(tl.int32, bitcast=True)
 
 
 @triton.jit

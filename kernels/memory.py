@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fasterattn.kernels.arguments import Cache, Call, Region, Spec, View, decode
+from fasterattn.kernels.arguments import STEP_BYTES, Cache, Call, Region, Spec, View, decode
 
 
 class Slots(NamedTuple):
@@ -47,10 +47,16 @@ def columns_of(view: View, part: tl.constexpr) -> tl.tensor:
 def _part(
     view: View, block: tl.tuple, part: tl.constexpr, edge: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    lines, columns = block.steps[:, None], columns_of(view, part)
+    columns = columns_of(view, part)
     inside = block.valid[:, None] if edge else tl.full([1, 1], True, tl.int1)
     if view.width < part * view.lanes + columns.shape[1]:
         inside = inside & (columns < view.width)
+    return _pointers(view, block, columns), inside
+
+
+@triton.jit
+def _pointers(view: View, block: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    lines = block.steps[:, None]
     index: tl.constexpr = tl.int64 if view.wide else tl.int32
     line_stride = _stride(view, view.line_stride)
     starts = tl.cast(block.batch, index) * _stride(view, view.batch_stride)
@@ -62,7 +68,7 @@ def _part(
     offsets = lines.to(index) * line_stride + columns.to(index) * view.column_stride
     if not view.wide:  # with no sign to extend, an offset stays in one register
         starts, offsets = starts.to(tl.uint32), offsets.to(tl.uint32)
-    return view.pointer + offsets + starts, inside
+    return view.pointer + offsets + starts
 
 
 @triton.jit
@@ -90,7 +96,22 @@ def load_tile(view: View, block: tl.tuple, edge: tl.constexpr = True) -> tl.tupl
     for part in tl.static_range(view.parts):
         pointers, inside = _part(view, block, part, edge)
         tile += (tl.load(pointers, inside, other=0.0),)
+    if view.pointer.dtype.element_ty == tl.uint8:
+        steps = _steps(view, block, edge)
+        tile = [codes.to(tl.int8, bitcast=True).to(tl.float32) * steps for codes in tile]
+    if view.widened is not None:
+        tile = [stored.to(tl.float32).to(view.widened) for stored in tile]
     return tile
+
+
+@triton.jit
+def _steps(view: View, block: tl.tuple, edge: tl.constexpr) -> tl.tensor:
+    """[lanes, 1], of quantised rows. They are read by the byte, as they need not be aligned."""
+    inside = block.valid[:, None] if edge else tl.full([1, 1], True, tl.int1)
+    places = tl.arange(0, STEP_BYTES)[None, :]
+    parts = tl.load(_pointers(view, block, places + view.width), inside, other=0).to(tl.uint32)
+    words = tl.sum(parts << (8 * places).to(tl.uint32), 1, keep_dims=True)
+    return words.to(tl.float32, bitcast=True)
 
 
 @triton.jit

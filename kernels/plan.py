@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fasterattn._core.problem import TILE, Problem, Role, any_is_set, fields_with
+from fasterattn._core.problem import TILE, Problem, Role, any_is_set, features_of, fields_with
 from fasterattn.kernels import tile_lists, tuning
 from fasterattn.kernels.arguments import (
     Call,
@@ -82,7 +82,7 @@ class Plan(NamedTuple):
         """For forward, weights, selection, screen, or one of the four `*_grad` kernels."""
         query, tiles = self.problem.query, self.call.tiles
         name = self.table_row(kernel)
-        head_size = max(query.shape[3], self.problem.value.shape[3])
+        head_size = max(query.shape[3], features_of(self.problem.value))
         rows, keys, warps, stages = tuning.entry(name, query.dtype.itemsize, head_size)
         chip, listed = tuning.architecture(), 0
         fold = self._fold(rows) if name == "decode" or kernel == "forward" else 1

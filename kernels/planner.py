@@ -18,6 +18,7 @@ from fasterattn.kernels.arguments import (
     SlopeStrides,
     broadcast_view,
     encode,
+    stored_view,
     view,
 )
 from fasterattn.kernels.cache import checked_cache
@@ -62,8 +63,8 @@ def make_plan(program: Program, problem: Problem, statistics: Buffer | None) -> 
     unscaled = scale >= _SMALLEST_FOLDED_SCALE and not any_is_set(problem, _NEED_SCALED_SCORES)
     call = Call(
         query=view(problem.query),
-        key=view(problem.key),
-        value=view(problem.value),
+        key=stored_view(problem.key, problem.query),
+        value=stored_view(problem.value, problem.query),
         statistics=statistics,
         scale=scale,
         to_log2=math.log2(math.e) * (scale if unscaled else 1),

@@ -33,7 +33,7 @@ inline void write_output(const Problem& problem, const Results& results, const S
 template <class Products>
 class DenseWorker {
  public:
-  // If the schedule splits the keys, each task leaves its softmax in its entry of `pieces`.
+  // If the schedule splits the keys, each strip of each task leaves its softmax in `pieces`.
   template <class... ForProducts>
   DenseWorker(const Problem& problem, const Results& results, const Visibility& visibility,
               const ForwardSchedule& schedule, const RunningSoftmax& pieces,
@@ -53,7 +53,7 @@ class DenseWorker {
     Block block;
     schedule_.describe(task, block);
     const bool whole = !schedule_.splits_keys();
-    const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task, shape_.rows); };
+    const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task * shape_.strips + s, shape_.rows); };
     products_.start(block);
     for (int s = 0; s < block.count; ++s) {
       softmax(s).reset(block.strips[s].rows(), problem_.value_features());
@@ -69,9 +69,9 @@ class DenseWorker {
     while (true) {
       walk_tiles(
           problem_, visibility_, block,
-          [&](Index column) {
-            products_.enter(block, column);
-            prefetch_past(column, block, task);
+          [&](const Strip& strip, Index column) {
+            products_.enter(block, strip, column);
+            prefetch_past(strip, column, block, task);
           },
           [&](int s, const VisibleTile& tile, TileBits& bits) {
             products_.add(s, block.strips[s], tile, bits, softmax(s));
@@ -91,15 +91,13 @@ class DenseWorker {
 
  private:
   // Threads take runs of tasks, so the next one is likely to be this worker's.
-  void prefetch_past(Index column, const Block& block, Index task) {
-    if (!prefetcher_.worthwhile()) return;
+  void prefetch_past(const Strip& entered, Index column, const Block& block, Index task) {
+    if (!prefetcher_.worthwhile() || products_.fetches_as_it_goes()) return;
     const auto request_tile = [&](const Strip& strip, Index tile_column) {
       prefetcher_.request_keys(problem_.key, strip, tile_column);
       prefetcher_.request_keys(problem_.value, strip, tile_column);
     };
-    if (column + 1 < block.columns.end && !products_.fetches_as_it_goes()) {
-      request_tile(block.strips[0], column + 1);
-    }
+    if (column + 1 < block.columns.end) request_tile(entered, column + 1);
     if (column + 2 == block.columns.end || block.columns.end == 1) {
       for (int s = 0; s < block.count; ++s)
         prefetcher_.request_rows(results_.output, block.strips[s]);
@@ -129,11 +127,13 @@ void dense_forward(const Problem& problem, const Results& results, const Visibil
                    const ForProducts&... for_products) {
   const Index width = problem.value_features();
   const ForwardSchedule schedule(
-      problem, block_that_fits((problem.features() + width) / Products::kBlockStretch), true);
-  const int threads = useful_threads(problem), rows = schedule.shape().rows;
+      problem, block_that_fits((problem.features() + width) / Products::kBlockStretch),
+      Products::kMixesKeyHeads ? Freedom::kSplitKeysAndMixHeads : Freedom::kSplitKeys);
+  const int threads = useful_threads(problem);
+  const int strips = schedule.shape().strips, rows = schedule.shape().rows;
   Scratch scratch;
   const RunningSoftmax pieces = schedule.splits_keys()
-                                    ? RunningSoftmax::take(scratch, schedule.tasks(), rows, width)
+                                    ? RunningSoftmax::take(scratch, schedule.tasks() * strips, rows, width)
                                     : RunningSoftmax{};
   run_tasks(threads, schedule.tasks(), [&] {
     return DenseWorker<Products>(problem, results, visibility, schedule, pieces, for_products...);
@@ -141,15 +141,15 @@ void dense_forward(const Problem& problem, const Results& results, const Visibil
   if (!schedule.splits_keys()) return;
 
   const auto merge_pieces = [&](Index strip) {
-    const auto [first, count] =
+    const auto [first, count, s] =
         schedule.pieces_of(strip / problem.key_heads(), strip % problem.key_heads());
     Block block;
     schedule.describe(first, block);
-    const RunningSoftmax merged = pieces.nth(first, rows);
+    const RunningSoftmax merged = pieces.nth(first * strips + s, rows);
     for (Index n = 1; n < count; ++n) {
-      merged.merge(pieces.nth(first + n, rows), block.strips[0].rows(), width);
+      merged.merge(pieces.nth((first + n) * strips + s, rows), block.strips[s].rows(), width);
     }
-    write_output(problem, results, block.strips[0], merged);
+    write_output(problem, results, block.strips[s], merged);
   };
   run_tasks(threads, sequence_count(problem) * problem.key_heads(), [&] { return merge_pieces; });
 }

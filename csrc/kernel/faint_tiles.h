@@ -17,7 +17,7 @@ template <class T>
 Real largest_magnitude(const KeyRows rows) {
   Integers most{};
   for (Index j = 0; j < rows.count; ++j) {
-    const T* const row = rows.row<T>(j);
+    const Row<T> row = rows.row<T>(j);
     for (Index at = 0; at < rows.width; at += kLanes) {
       most = larger(most, bit_cast<Integers>(magnitude(load(row + at, rows.width - at))));
     }
@@ -80,11 +80,13 @@ class FaintTiles {
       for (Index n = 0; n < columns_; ++n) sizes_[n].key = -1;
     }
     if (sizes_[column].key < 0) {
-      with_operand_type(problem_.key.dtype, [&](auto element) {
-        using Element = decltype(element);
-        sizes_[column] = {largest_magnitude<Element>(tile_rows(problem_.key, strip, column)),
-                          largest_magnitude<Element>(tile_rows(problem_.value, strip, column))};
-      });
+      const auto measure = [&](const View& tensor, Real& size) {
+        with_stored_type(tensor.dtype, [&](auto element) {
+          size = largest_magnitude<decltype(element)>(tile_rows(tensor, strip, column));
+        });
+      };
+      measure(problem_.key, sizes_[column].key);
+      measure(problem_.value, sizes_[column].value);
     }
     return sizes_[column];
   }

@@ -13,6 +13,7 @@ namespace {
 class FloatProducts {
  public:
   static constexpr int kBlockStretch = 1;  // of the bytes that a block may take
+  static constexpr bool kMixesKeyHeads = true;  // in one block
 
   FloatProducts(const Problem& problem, BlockShape shape, Scratch& scratch, Prefetcher& prefetcher)
       : problem_(problem),
@@ -32,8 +33,8 @@ class FloatProducts {
     }
   }
 
-  void enter(const Block& block, Index column) {
-    const Strip& first = block.strips[0];
+  // `first` is the first of the block's strips that read this column's keys.
+  void enter(const Block& block, const Strip& first, Index column) {
     const KeyRows values = tile_rows(problem_.value, first, column);
     scorer_.enter(first, column, values);
     values_.load(values, block.count == 1 && first.rows() <= kProductRows);
@@ -56,6 +57,15 @@ class FloatProducts {
     }
     for (int r = 0; r < bits.count && problem_.dropout_p != 0; ++r) {
       dropouts_[s].apply_to_operand(r, tile.column * kTile, weights_[r]);
+    }
+    const bool needs_care = problem_.is_careful && problem_.value.dtype != Dtype::kCodes;
+    if (!kPaired && fetches_as_it_goes() && !needs_care) {
+      return with_stored_type(problem_.value.dtype, [&](auto element) {
+        with_constant<kFewRows>(bits.count, [&](auto rows) {
+          sum_in_place<decltype(element), rows()>(weights_, values_.stored(), bits, softmax.sums,
+                                                  rescale);
+        });
+      });
     }
     sums_.add<Update::kRescale>(as_is(weights_), values_.rows(), problem_.value_features(), bits,
                                 softmax.sums, prefetcher_, rescale);

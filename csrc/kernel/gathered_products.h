@@ -21,9 +21,9 @@ void gathered_dots(const Real* row, const std::uint32_t* keys, Index count, cons
                    Real scale, Real* result) {
   for (Index first = 0; first < count; first += kLanes) {
     for (Index n = first + kLanes; n < smaller(first + 2 * kLanes, count); ++n) {
-      fetch_row<T>(rows, keys[n]);
+      fetch_row(rows, keys[n]);
     }
-    const T* each[kLanes];
+    Row<T> each[kLanes];
     FASTERATTN_UNROLL
     for (int n = 0; n < kLanes; ++n) each[n] = rows.row<T>(keys[first + n]);
     const Vec dots = dot_each([&](int) { return row; }, [&](int n) { return each[n]; }, rows.width);
@@ -38,7 +38,7 @@ void gathered_dots_as_in_tiles(const Real* row, const std::uint32_t* keys, Index
                                const KeyRows rows, Real scale, Real* result) {
   constexpr Index kSquare = kLanes * kPack;
   for (Index first = 0; first < count; first += kLanes) {
-    const T* each[kLanes];
+    Row<T> each[kLanes];
     FASTERATTN_UNROLL
     for (int n = 0; n < kLanes; ++n) each[n] = rows.row<T>(keys[first + n]);
     Vec chains[kNearLanes] = {};  // a key's chains are in neighbouring lanes, until transposed
@@ -74,8 +74,8 @@ void gathered_sum(const Real* weights, const std::uint32_t* keys, Index count, c
       constexpr int kVectors = vectors;
       Vec sums[kVectors] = {};
       for (Index n = first; n < end; ++n) {
-        const T* row = rows.row<T>(keys[n]) + at;
-        const T* ahead = rows.row<T>(keys[smaller(n + kRowsAhead, count - 1)]) + at;
+        const Row<T> row = rows.row<T>(keys[n]) + at;
+        const T* ahead = rows.stored<T>(keys[smaller(n + kRowsAhead, count - 1)]) + at;
         FASTERATTN_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           if (v * kLanes * sizeof(T) % kCacheLine == 0) __builtin_prefetch(ahead + v * kLanes);

@@ -56,7 +56,7 @@ class TopKChooser {
       const Index count = screen_->list_candidates(r, kept_.keys);
       if (count < 0) return false;
       pad_keys(kept_.keys, count);
-      with_operand_type(keys.dtype, [&](auto element) {
+      with_stored_type(keys.dtype, [&](auto element) {
         gathered_dots_as_in_tiles<decltype(element)>(scores_.queries().operand()[r], kept_.keys,
                                                      count, keys, static_cast<Real>(problem_.scale),
                                                      kept_.scores);

@@ -39,6 +39,9 @@ inline void clear(Matrix matrix, int rows, Index width) {
   fill(matrix.data, width ? rows * matrix.stride : 0, 0);
 }
 
+template <class T>
+using Row = std::conditional_t<kIsCode<T>, CodedRow, const T*>;
+
 // Consecutive keys or values, where the caller keeps them. Every read of those goes through here.
 struct KeyRows {
   const char* data;
@@ -50,8 +53,18 @@ struct KeyRows {
   Index offset_of(Index key) const { return offsets ? offsets[key] : key * stride; }
 
   template <class T>
-  const T* row(Index key) const {
+  const T* stored(Index key) const {
     return reinterpret_cast<const T*>(data + offset_of(key));
+  }
+
+  // For `load`, which then gives the numbers that the row stands for.
+  template <class T>
+  FASTERATTN_INLINE Row<T> row(Index key) const {
+    if constexpr (kIsCode<T>) {
+      return {stored<T>(key), step_after(stored<T>(key) + width)};
+    } else {
+      return stored<T>(key);
+    }
   }
 };
 
@@ -115,10 +128,15 @@ inline void load_strip(const View tensor, const Strip strip, Matrix to) {
   });
 }
 
-inline void load_keys(const KeyRows keys, Matrix to) {
-  with_operand_type(keys.dtype, [&](auto element) {
-    for (Index j = 0; j < keys.count; ++j) {
-      load_row<decltype(element)>(keys.row<char>(j), sizeof(element), keys.width, to[j]);
+inline void load_keys(const KeyRows keys, Matrix to, Index first = 0, Index count = kUnbounded) {
+  with_stored_type(keys.dtype, [&](auto element) {
+    for (Index j = 0; j < smaller(count, keys.count); ++j) {
+      const auto row = keys.row<decltype(element)>(first + j);
+      Index at = 0;
+      for (; at + kLanes <= keys.width; at += kLanes) store(to[j] + at, load(row + at));
+      for (; at < padded(keys.width); at += kLanes) {
+        store(to[j] + at, at < keys.width ? load(row + at, keys.width - at) : Vec{});
+      }
     }
   });
 }

@@ -113,6 +113,8 @@ class StackedTile {
     if (ready_) rows_ = {const_cast<Real*>(keys.row<Real>(0)), keys.stride / Index{sizeof(Real)}};
   }
 
+  const KeyRows& stored() const { return keys_; }
+
   // A copy is made on first use, by when scoring has fetched the rows.
   Matrix rows() {
     if (!std::exchange(ready_, true)) {
@@ -135,8 +137,8 @@ inline Matrix from_key(Real* transposed, Index width, Index key) {
 }
 
 // Loading by halves does the first round of the transposition.
-template <int kWhole, class Row>
-FASTERATTN_INLINE void load_whole_transposed(Vec (&square)[kLanes], const Row& row) {
+template <int kWhole, class RowAt>
+FASTERATTN_INLINE void load_whole_transposed(Vec (&square)[kLanes], const RowAt& row) {
   using T = std::decay_t<decltype(*row(0))>;
   constexpr int kHalf = kLanes / 2;
   FASTERATTN_UNROLL
@@ -151,14 +153,14 @@ FASTERATTN_INLINE void load_whole_transposed(Vec (&square)[kLanes], const Row& r
 
 // Lane n of square[d] is the d-th Real of `row(n)`, of which `width` elements are read. For
 // kWhole, see `transpose`.
-template <int kWhole = 1, class Row>
-FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const Row& row, Index width) {
-  if constexpr (kLanes > kNearLanes) {
+template <int kWhole = 1, class RowAt>
+FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const RowAt& row, Index width) {
+  if constexpr (kLanes > kNearLanes && std::is_pointer_v<decltype(row(0))>) {
     if (width == kLanes * kPack) return load_whole_transposed<kWhole>(square, row);
   }
   FASTERATTN_UNROLL
   for (int n = 0; n < kLanes; ++n) {
-    const auto* from = row(n);
+    const auto from = row(n);
     if constexpr (kPaired) {
       load_first(square[n], from, static_cast<int>(width * sizeof(*from)));
     } else {
@@ -172,7 +174,7 @@ FASTERATTN_INLINE void load_transposed(Vec (&square)[kLanes], const Row& row, In
 template <class T>
 void transpose_keys(const KeyRows keys, Real* to) {
   for (Index first = 0; first < keys.count; first += kLanes) {
-    const T* each[kLanes];
+    Row<T> each[kLanes];
     for (int n = 0; n < kLanes; ++n) each[n] = keys.row<T>(smaller(first + n, keys.count - 1));
     for (Index at = 0; at < keys.width; at += kLanes * kPack) {
       Vec square[kLanes];
@@ -216,7 +218,7 @@ class DottedTile {
   // Made on first use: sparse gradients never ask for it.
   Real* transposed() {
     if (!ready_) {
-      with_operand_type(keys_.dtype, [&](auto element) {
+      with_stored_type(keys_.dtype, [&](auto element) {
         transpose_keys<decltype(element)>(keys_, transposed_);
       });
     }

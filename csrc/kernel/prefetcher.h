@@ -23,10 +23,9 @@ struct Lines {
 
 // Into the first-level cache, for a loop that is bound by memory and will want the row very soon.
 // The key may lie up to a tile past the last of `rows`.
-template <class T>
 FASTERATTN_INLINE void fetch_row(const KeyRows& rows, Index key) {
   const auto first = reinterpret_cast<std::uintptr_t>(rows.data) + rows.offset_of(key);
-  for (Index at = 0; at < rows.width * Index{sizeof(T)}; at += kCacheLine) {
+  for (Index at = 0; at < row_bytes(rows.dtype, rows.width); at += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + at));
   }
 }
@@ -64,7 +63,7 @@ class Prefetcher {
   void request_keys(const View& tensor, const Strip& strip, Index column) {
     if (column >= strip.sequence.columns() || tensor.row_offsets) return;
     const KeyRows rows = tile_rows(tensor, strip, column);
-    request(rows.data, rows.stride, rows.count, rows.width * tensor.stride[3]);
+    request(rows.data, rows.stride, rows.count, row_bytes(rows.dtype, rows.width));
   }
 
   // The strip's rows of a tensor that is indexed like the query.

@@ -2,11 +2,8 @@
 // Both take the tile's bits, and leave out what they can of the work that those hide.
 #pragma once
 
-#include <algorithm>
-
-#include "kernel/operands.h"
+#include "kernel/few_rows.h"
 #include "kernel/register_tile.h"
-#include "kernel/tile_bits.h"
 
 namespace fasterattn {
 namespace {
@@ -68,54 +65,11 @@ FASTERATTN_INLINE Vec dot_each(const Left& left, const Right& right, Index width
   return reduce_each<Sum>(sums);
 }
 
-// For a few rows. Each key is read and converted once for all of them.
-template <class T, int kRows>
-void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Real scale,
-                  Matrix result, bool fetch) {
-  constexpr Index kKeysAhead = 16;
-  constexpr int kKeys = std::min(kLanes, kRows == 1 ? 8 : 2);  // enough chains to hide the latency
-  const KeyRows keys = tile.keys(), used_next = tile.used_next();
-  const std::uint64_t seen = bits.any_of(0, kRows);
-  for (Index first = 0; first < keys.count; first += kLanes) {
-    if (!(seen >> first & keys_before(kLanes))) continue;
-    Vec sums[kRows][kLanes];
-    for (int lane = 0; lane < kLanes; lane += kKeys) {
-      const T* each[kKeys];
-      for (int n = 0; n < kKeys; ++n)
-        each[n] = keys.row<T>(smaller(first + lane + n, keys.count - 1));
-      Vec chains[kKeys][kRows] = {};
-      const auto step = [&](Index at, Index count) {
-        FASTERATTN_UNROLL
-        for (int n = 0; n < kKeys; ++n) {
-          const Vec key = load(each[n] + at, count);
-          FASTERATTN_UNROLL
-          for (int r = 0; r < kRows; ++r)
-            chains[n][r] = multiply_add(load(rows[r] + at), key, chains[n][r]);
-        }
-      };
-      Index at = 0;
-      for (; at + kLanes <= keys.width; at += kLanes) step(at, kLanes);
-      if (at < keys.width) step(at, keys.width - at);
-      FASTERATTN_UNROLL
-      for (int n = 0; n < kKeys * kRows; ++n)
-        sums[n % kRows][lane + n / kRows] = chains[n / kRows][n % kRows];
-      // Two streams, each in order, are what memory serves fastest.
-      for (Index key = first + lane; fetch && key < smaller(first + lane + kKeys, keys.count);
-           ++key) {
-        fetch_row<T>(keys, key + kKeysAhead);
-        fetch_row<T>(used_next, key);
-      }
-    }
-    FASTERATTN_UNROLL
-    for (int r = 0; r < kRows; ++r) store(result[r] + first, reduce_each<Sum>(sums[r]) * scale);
-  }
-}
-
 // result[r][j] = scale * dot(rows[r], key j). Where the bit is clear, the result is undefined.
 inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, Real scale,
                           Matrix result, Prefetcher& prefetcher) {
   if (tile.in_place()) {
-    return with_operand_type(tile.keys().dtype, [&](auto element) {
+    return with_stored_type(tile.keys().dtype, [&](auto element) {
       with_constant<kFewRows>(bits.count, [&](auto count) {
         dot_in_place<decltype(element), count()>(rows, tile, bits, scale, result,
                                                  prefetcher.worthwhile());

@@ -16,7 +16,7 @@ struct RowPass {
   const Results& results;
   const MakeScreen make_screen;
   const Visibility visibility{problem};
-  const ForwardSchedule schedule{problem, {1, kTile, true}, false};
+  const ForwardSchedule schedule{problem, {1, kTile, true}, Freedom::kNone};
 };
 
 // Scores the strip of one task against all of its visible tiles.
@@ -41,7 +41,7 @@ class StripScores {
     tiles_ = 0;
     walk_tiles(
         pass_.problem, pass_.visibility, block_,
-        [&](Index column) {
+        [&](const Strip&, Index column) {
           scorer_.enter(strip, column);
           prefetcher_.request_keys(pass_.problem.key, strip, column + 1);
         },

@@ -54,7 +54,7 @@ inline void score_list(const Problem& problem, const Strip& strip, Index head, I
                        Real* softcap_derivative = nullptr) {
   const Sequence& sequence = strip.sequence;
   pad_keys(keys, count);
-  with_operand_type(problem.key.dtype, [&](auto element) {
+  with_stored_type(problem.key.dtype, [&](auto element) {
     gathered_dots<decltype(element)>(query, keys, count,
                                      key_rows(problem.key, strip, 0, sequence.keys),
                                      static_cast<Real>(problem.scale), scores);

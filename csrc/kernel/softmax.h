@@ -71,8 +71,8 @@ FASTERATTN_INLINE void exponentiate_tile_row(const Real* scores, Real row_max, c
 }
 
 // Lane n combines the lanes of `row(first + n)`, for the rows before `end`.
-template <class Combine, class Row>
-FASTERATTN_INLINE Vec reduce_rows(int first, int end, const Row& row) {
+template <class Combine, class RowAt>
+FASTERATTN_INLINE Vec reduce_rows(int first, int end, const RowAt& row) {
   if (first + 1 == end) return splat(reduce<Combine>(row(first)));
   Vec each[kLanes];
   for (int n = 0; n < kLanes; ++n) each[n] = first + n < end ? row(first + n) : Vec{};

@@ -20,10 +20,10 @@ class ListAttention {
   void operator()(const Strip& strip, int r, Index head, Index row, const Dropout& dropout,
                   const KeyList& kept) const {
     const KeyRows values = key_rows(problem_.value, strip, 0, strip.sequence.keys);
-    with_operand_type(values.dtype, [&](auto element) {
+    with_stored_type(values.dtype, [&](auto element) {
       using Element = decltype(element);
       for (Index n = 0; n < smaller(kRowsAhead, kept.count); ++n) {
-        fetch_row<Element>(values, kept.keys[n]);
+        fetch_row(values, kept.keys[n]);
       }
       const RowStatistics statistics = exponentiate_row(kept.scores, kept.count, kept.threshold);
       for (Index at = 0; at < kept.count && problem_.dropout_p != 0; at += kLanes) {

@@ -93,9 +93,8 @@ struct EveryTile {
   bool operator()(int, const VisibleTile&) const { return true; }
 };
 
-// Column by column, calls `enter(column)`, then `visit(s, tile, bits)` for each strip s of the
-// block that sees any of that column's keys, then `leave(column)`. A tile counts only
-// if `is_wanted(s, tile)`.
+// Column by column, calls `visit(s, tile, bits)` for each strip s of the block that sees any of that
+// column's keys, then `leave(column)`. `enter(strip, column)` comes before the first strip of each key head. A tile counts only if `is_wanted(s, tile)`.
 template <class Enter, class Visit, class Leave, class IsWanted = EveryTile>
 void walk_tiles(const Problem& problem, const Visibility& visibility, const Block& block,
                 const Enter& enter, const Visit& visit, const Leave& leave,
@@ -107,18 +106,18 @@ void walk_tiles(const Problem& problem, const Visibility& visibility, const Bloc
     Index column = kUnbounded;
     for (int s = 0; s < block.count; ++s) column = smaller(column, next[s].column);
     if (column == kUnbounded) return;
-    bool entered = false;
+    Index entered = -1;  // a key head
     for (int s = 0; s < block.count; ++s) {
       if (next[s].column != column) continue;
       TileBits bits;
       if (is_wanted(s, next[s]) && find_bits(problem, visibility, block.strips[s], next[s], bits)) {
-        if (!entered) enter(column);
-        entered = true;
+        const Index key_head = block.strips[s].key_head;
+        if (std::exchange(entered, key_head) != key_head) enter(block.strips[s], column);
         visit(s, next[s], bits);
       }
       next[s] = visibility.next(block.strips[s], block.columns, column + 1);
     }
-    if (entered) leave(column);
+    if (entered >= 0) leave(column);
   }
 }
 

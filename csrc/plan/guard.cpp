@@ -27,7 +27,7 @@ constexpr double kHopelessTolerances = 8;
 
 // Measured with AVX2, and enough for two strips with witnesses. The keys are those that an average
 // query sees in whole tiles.
-constexpr Index kLeastQueries = 3 * kTile, kLeastKeys = 120, kLeastFeatures = 16;
+constexpr Index kLeastKeys = 120, kLeastFeatures = 16;
 
 std::atomic<float> leniency{1};
 
@@ -53,7 +53,7 @@ bool repays_rounding(const Problem& problem, const Sequence& sequence) {
   const Index edge = std::min(middle + problem.right + 1,
                               problem.has_mask_or_bias() ? first + sequence.keys / 2 : kUnbounded);
   const Index keys = (edge < sequence.keys ? edge - kTile / 2 : sequence.keys) - first;
-  return sequence.queries >= kLeastQueries && keys >= kLeastKeys &&
+  return sequence.queries >= kLeastRoundedQueries && keys >= kLeastKeys &&
          std::min(problem.features(), problem.value_features()) >= kLeastFeatures;
 }
 

@@ -59,6 +59,8 @@ class Guard {
   Evidence* const evidence_;
 };
 
+constexpr Index kLeastRoundedQueries = 3 * kTile;
+
 // Whether rounding its operands takes less time than the cheaper products save.
 bool repays_rounding(const Problem& problem, const Sequence& sequence);
 

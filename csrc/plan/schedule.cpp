@@ -46,15 +46,18 @@ int useful_threads(const Problem& problem) {
   return work < kLeastParallelWork ? 1 : problem.threads;
 }
 
-ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys)
+ForwardSchedule::ForwardSchedule(const Problem& problem, BlockShape limit, Freedom freedom)
     : problem_(problem),
       shape_(shrink_to_fit(problem, shrink_to_share(problem, limit))),
       limit_(limit),
-      may_split_keys_(may_split_keys && !problem.query_starts),
-      common_cut_(cut(problem.queries(), problem.keys())) {
+      may_split_keys_(freedom != Freedom::kNone && !problem.query_starts),
+      common_cut_(cut(problem.queries(), problem.keys())),
+      heads_each_(freedom == Freedom::kSplitKeysAndMixHeads ? heads_to_mix() : 1),
+      head_runs_(ceil_div(problem.key_heads(), heads_each_)) {
+  shape_.strips = std::max(shape_.strips, heads_each_);
   const Index sequences = sequence_count(problem);
   const auto add_tasks = [&](const Cut& cut, Index times) {
-    tasks_ += times * problem.key_heads() * cut.blocks * cut.pieces;
+    tasks_ += times * head_runs_ * cut.blocks * cut.pieces;
     splits_keys_ |= cut.pieces > 1;
   };
   if (!problem.query_starts && !problem.cached_keys) {
@@ -78,6 +81,15 @@ ForwardSchedule::Cut ForwardSchedule::cut(Index queries, Index keys) const {
   return {strips, 1, columns > piece_columns ? ceil_div(columns, piece_columns) : 1, piece_columns};
 }
 
+int ForwardSchedule::heads_to_mix() const {
+  const View& key = problem_.key;
+  if (!may_split_keys_ || common_cut_.strips.count() != 1 || key.stride[1] >= key.stride[2]) return 1;
+  const Index heads = problem_.key_heads(), threads = useful_threads(problem_);
+  const Index ranges = sequence_count(problem_) * common_cut_.pieces;
+  const Index wanted = threads == 1 ? 1 : ceil_div(kTasksPerThread / 2 * threads, ranges);
+  return static_cast<int>(ceil_div(heads, std::max(wanted, ceil_div(heads, kMostStrips))));
+}
+
 ForwardSchedule::Cut ForwardSchedule::cut_of(Index index) const {
   if (!first_tasks_) return common_cut_;
   const Sequence sequence = sequence_at(problem_, index);
@@ -87,8 +99,8 @@ ForwardSchedule::Cut ForwardSchedule::cut_of(Index index) const {
 ForwardSchedule::Pieces ForwardSchedule::pieces_of(Index sequence, Index key_head) const {
   const Index count = cut_of(sequence).pieces;
   const Index first =
-      first_tasks_ ? first_tasks_[sequence] : sequence * problem_.key_heads() * count;
-  return {first + key_head * count, count};
+      first_tasks_ ? first_tasks_[sequence] : sequence * head_runs_ * count;
+  return {first + key_head / heads_each_ * count, count, static_cast<int>(key_head % heads_each_)};
 }
 
 void ForwardSchedule::describe(Index task, Block& block) const {
@@ -102,12 +114,15 @@ void ForwardSchedule::describe(Index task, Block& block) const {
   const Index first_column = pop_digit(task, pieces) * piece_columns;
   // Last rows first: under a causal mask they are the most work, and the run ends on small tasks.
   const Index first_strip = (blocks - 1 - pop_digit(task, blocks)) * shape_.strips;
-  const Index key_head = pop_digit(task, problem_.key_heads());
+  const Index key_head = pop_digit(task, head_runs_) * heads_each_;
   const Sequence sequence = sequence_at(problem_, earlier + task);
 
   block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first_strip));
   for (int s = 0; s < block.count; ++s)
     block.strips[s] = strips.at(sequence, key_head, first_strip + s);
+  for (Index head = key_head + 1; head < std::min(key_head + heads_each_, problem_.key_heads()); ++head) {
+    block.strips[block.count++] = strips.at(sequence, head, 0);
+  }
   block.columns = {first_column, std::min(first_column + piece_columns, sequence.columns()), 1};
   block.columns.first =
       std::max(block.columns.first, window_columns(problem_, block.strips[0]).first);

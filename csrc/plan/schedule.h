@@ -19,12 +19,20 @@ constexpr Index kMostScores = 2 << 20;
 constexpr int kFewestWholeRows = 8;
 int whole_rows(Index keys);
 
+// What a pass lets its schedule do if each key head has one strip, as in decoding.
+enum class Freedom {
+  kNone,
+  // Many keys become several consecutive tasks, with the same strips and their own columns.
+  kSplitKeys,
+  // Where a token's heads lie side by side, a block also takes several key heads. One alone would
+  // read a slice of every page of memory. This changes no bit of a result.
+  kSplitKeysAndMixHeads,
+};
+
 // Each task is one block, and owns that block's rows of the output.
 class ForwardSchedule {
  public:
-  // If `may_split_keys`, a short sequence with many keys becomes several consecutive tasks, each
-  // with the same single strip and its own range of columns.
-  ForwardSchedule(const Problem& problem, BlockShape limit, bool may_split_keys);
+  ForwardSchedule(const Problem& problem, BlockShape limit, Freedom freedom);
 
   Index tasks() const { return tasks_; }
   BlockShape shape() const { return shape_; }
@@ -34,6 +42,7 @@ class ForwardSchedule {
   bool splits_keys() const { return splits_keys_; }
   struct Pieces {
     Index first_task, count;
+    int strip;  // of each task's block
   };
   Pieces pieces_of(Index sequence, Index key_head) const;
 
@@ -45,12 +54,15 @@ class ForwardSchedule {
   };
   Cut cut(Index queries, Index keys) const;
   Cut cut_of(Index sequence) const;
+  int heads_to_mix() const;
 
   const Problem& problem_;
   BlockShape shape_;
   BlockShape limit_;
   bool may_split_keys_;
   Cut common_cut_;  // of every sequence, unless their lengths differ
+  int heads_each_;  // key heads in a block
+  Index head_runs_;
   Index tasks_ = 0;
   bool splits_keys_ = false;
   Scratch scratch_;

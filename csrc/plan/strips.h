@@ -79,7 +79,7 @@ struct Columns {
 // Those that the window, or causality, leaves the strip.
 Columns window_columns(const Problem& problem, const Strip& strip);
 
-// Strips of one sequence and key head that visit the key tiles together.
+// Strips of one sequence that visit the key tiles together. See `Freedom` for their key heads.
 struct Block {
   Strip strips[kMostStrips];
   int count;

@@ -7,7 +7,7 @@ namespace fasterattn::dlpack {
 
 constexpr std::uint32_t kMajorVersion = 1;
 constexpr std::int32_t kCpu = 1;
-enum Kind : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6 };
+enum Kind : std::uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kBool = 6 };
 
 // It points into the tensor, and so lasts only until Python runs again.
 struct Tensor {

@@ -31,6 +31,11 @@ bool read_operand(py::handle tensor, View& view) {
   return read_plain(tensor, 4, view) && view.stride[3] == bytes_of(view.dtype);
 }
 
+bool widens_to(Dtype stored, Dtype query) {
+  if (stored == Dtype::kCodes) return query != Dtype::kFloat64;
+  return stored == query || (query == Dtype::kFloat32 && bytes_of(stored) == 2);
+}
+
 bool read_per_score(py::handle tensor, const Problem& problem, View& view) {
   const Index scores[] = {problem.query.size[0], problem.heads(), problem.queries(),
                           problem.keys()};
@@ -59,8 +64,7 @@ std::optional<Problem> simple_problem(PyObject* const* given) {
   const View &q = problem.query, &k = problem.key, &v = problem.value;
   const bool fits =
       read_operand(given[kQuery], problem.query) && read_operand(given[kKey], problem.key) &&
-      read_operand(given[kValue], problem.value) && is_floating(q.dtype) && k.dtype == q.dtype &&
-      v.dtype == q.dtype && std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
+      read_operand(given[kValue], problem.value) && is_floating(q.dtype) && widens_to(k.dtype, q.dtype) && widens_to(v.dtype, q.dtype) && std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
       q.size[1] % k.size[1] == 0 && k.size[3] == q.size[3] &&
       read_per_score(given[kMask], problem, problem.mask) &&
       read_per_score(given[kBias], problem, problem.bias) &&
@@ -102,7 +106,8 @@ py::object forward_if_simple(PyObject* const* given) {
   };
   const bool for_backward = is_learned(kQuery) || is_learned(kKey) || is_learned(kValue);
   // Gradients need a 16-bit output unrounded too.
-  if (is_learned(kBias) || (for_backward && bytes_of(problem->query.dtype) == 2)) return py::none();
+  const bool is_narrow = bytes_of(problem->query.dtype) == 2 || !problem->has_one_dtype();
+  if (is_learned(kBias) || (for_backward && is_narrow)) return py::none();
 
   Results results;
   const py::object output = empty_operand_like(given[kQuery], results.output);
@@ -130,7 +135,7 @@ py::object backward_if_simple(PyObject* const* given) {
     return read_plain(given[n], 4, view) && view.dtype == problem->query.dtype &&
            std::equal(view.size, view.size + 2, problem->query.size);
   };
-  if (!problem || bytes_of(problem->query.dtype) == 2 ||
+  if (!problem || bytes_of(problem->query.dtype) == 2 || !problem->has_one_dtype() ||
       !read_like_query(kOutput, results.output) ||
       !read_like_query(kSavedStatistics, results.statistics) ||
       !read_like_query(kOutputGrad, gradients.output)) {

@@ -50,7 +50,7 @@ std::optional<Dtype> dtype_of(const dlpack::Tensor& tensor) {
       {dlpack::kFloat, Dtype::kFloat32}, {dlpack::kBFloat, Dtype::kBFloat16},
       {dlpack::kFloat, Dtype::kFloat16}, {dlpack::kFloat, Dtype::kFloat64},
       {dlpack::kBool, Dtype::kBool},     {dlpack::kInt, Dtype::kInt32},
-      {dlpack::kInt, Dtype::kInt64}};
+      {dlpack::kInt, Dtype::kInt64}, {dlpack::kUnsigned, Dtype::kCodes}};
   for (const auto& [kind, dtype] : kKnown) {
     if (kind == tensor.kind && 8 * bytes_of(dtype) == tensor.bits) return dtype;
   }
@@ -71,11 +71,16 @@ const char* read_view(py::handle tensor, View& view, int& rank) {
   view.dtype = *dtype;
   rank = given.rank;
   std::copy_n(given.sizes, rank, view.size);
-  if (std::count(view.size, view.size + rank, 0)) return nullptr;
+  const bool is_empty = std::count(view.size, view.size + rank, 0);
+  if (view.dtype == Dtype::kCodes) {
+    if (rank < 4 || view.size[3] < kStepBytes) return "the kernels take uint8 only as quantised rows";
+    view.size[3] -= kStepBytes;
+  }
+  if (is_empty) return nullptr;
   if (!given.data) return "a tensor has elements but no memory; was its storage freed?";
   view.data = given.data + given.byte_offset;
   for (int axis = 0; axis < rank; ++axis) {
-    view.stride[axis] = view.size[axis] == 1 ? 0 : given.strides[axis] * bytes_of(*dtype);
+    view.stride[axis] = given.sizes[axis] == 1 ? 0 : given.strides[axis] * bytes_of(*dtype);
   }
   return nullptr;
 }

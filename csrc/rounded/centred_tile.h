@@ -38,7 +38,7 @@ class CentredTile {
 
   // Any centre is sound. This takes the mean of `rows`.
   void centre_on(const KeyRows& rows) {
-    with_operand_type(rows.dtype, [&](auto element) { find_mean<decltype(element)>(rows); });
+    with_stored_type(rows.dtype, [&](auto element) { find_mean<decltype(element)>(rows); });
   }
 
   // Takes up `count` rows from `transpose_keys`, which must last as long as they are used.

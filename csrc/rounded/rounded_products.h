@@ -17,6 +17,7 @@ class RoundedProducts : public FloatProducts {
  public:
   // Rounding a column costs more than transposing it, so more strips share it.
   static constexpr int kBlockStretch = 2;
+  static constexpr bool kMixesKeyHeads = false;
 
   RoundedProducts(const Problem& problem, BlockShape shape, Scratch& scratch,
                   Prefetcher& prefetcher, const Guard& guard)
@@ -57,8 +58,8 @@ class RoundedProducts : public FloatProducts {
     }
   }
 
-  void enter(const Block& block, Index column) {
-    FloatProducts::enter(block, column);
+  void enter(const Block& block, const Strip& first, Index column) {
+    FloatProducts::enter(block, first, column);
     are_keys_measured_ = false;
     are_values_rounded_.reset();
   }

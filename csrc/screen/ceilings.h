@@ -38,7 +38,7 @@ class Ceilings {
   void find_tiles(const Visibility& visibility, const Block& block) {
     tiles_ = 0;
     walk_tiles(
-        problem_, visibility, block, [](Index) {},
+        problem_, visibility, block, [](const Strip&, Index) {},
         [&](int, const VisibleTile&, const TileBits& bits) {
           if (!(bits_[tiles_].full = bits.full)) bits_[tiles_] = bits;
         },

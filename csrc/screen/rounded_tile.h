@@ -61,7 +61,7 @@ class RoundedKeys {
     Extent& extent = extents_[column];
     if (extent.step != 0) return extent;
     const KeyRows keys = tile_rows(key_, strip, column);
-    with_operand_type(keys.dtype,
+    with_stored_type(keys.dtype,
                       [&](auto element) { transpose_keys<decltype(element)>(keys, transposed_); });
     for (int first = 0; first < kTile; first += kLanes) {
       // Past the last key, any will do.
@@ -91,9 +91,7 @@ class RoundedKeys {
     const auto share = 1 / static_cast<float>(ceil_div(keys.count, apart));
     fill(centre_, keys.width, 0);
     for (Index key = 0; key < keys.count; key += apart) {
-      with_operand_type(keys.dtype, [&](auto element) {
-        load_row<decltype(element)>(keys.row<char>(key), sizeof(element), keys.width, transposed_);
-      });
+      load_keys(keys, {transposed_, 0}, key, 1);
       add_row(transposed_, share, padded(keys.width), centre_);
     }
   }

@@ -63,6 +63,10 @@ FASTERATTN_INLINE Words widen(Halves halves) {
   return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
 }
 
+FASTERATTN_INLINE Integers widen_codes(Codes codes) {
+  return bit_cast<Integers>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bit_cast<std::int64_t>(codes))));
+}
+
 FASTERATTN_INLINE Vec from_float16(Halves halves) {
   return _mm256_cvtph_ps(bit_cast<__m128i>(halves));
 }

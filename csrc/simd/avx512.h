@@ -55,6 +55,10 @@ FASTERATTN_INLINE void load_first(Halves& to, const void* from, int bytes) {
   to = bit_cast<Halves>(_mm256_maskz_loadu_epi8(_bzhi_u32(~0u, bytes), from));
 }
 
+FASTERATTN_INLINE void load_first(Codes& to, const void* from, int bytes) {
+  to = bit_cast<Codes>(_mm_maskz_loadu_epi8(static_cast<__mmask16>(_bzhi_u32(~0u, bytes)), from));
+}
+
 FASTERATTN_INLINE Vec load_repeated(const Real* from) {
   return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(from));
 }
@@ -74,6 +78,10 @@ FASTERATTN_INLINE void store_first(void* to, Halves from, int bytes) {
 
 FASTERATTN_INLINE Words widen(Halves halves) {
   return bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bit_cast<__m256i>(halves)));
+}
+
+FASTERATTN_INLINE Integers widen_codes(Codes codes) {
+  return bit_cast<Integers>(_mm512_maskz_cvtepi8_epi32(kAllLanes, bit_cast<__m128i>(codes)));
 }
 
 FASTERATTN_INLINE Vec from_float16(Halves halves) {

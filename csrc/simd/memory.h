@@ -9,10 +9,15 @@ namespace {
 
 enum class Float16 : std::uint16_t {};
 enum class BFloat16 : std::uint16_t {};
+enum class Code : std::int8_t {};  // see Dtype::kCodes; loading one leaves its step out
+
+template <class T>
+constexpr bool kIsCode = std::is_same_v<T, Code>;
 
 // A vector's worth of T, as it lies in memory.
 template <class T>
-using Stored = Lanes<std::conditional_t<sizeof(T) == 2, std::uint16_t, T>>;
+using Stored = Lanes<
+    std::conditional_t<sizeof(T) == 2, std::uint16_t, std::conditional_t<kIsCode<T>, std::int8_t, T>>>;
 
 template <class T>
 FASTERATTN_INLINE Vec decode(const Stored<T>& stored) {
@@ -20,6 +25,8 @@ FASTERATTN_INLINE Vec decode(const Stored<T>& stored) {
     return __builtin_convertvector(from_float16(stored), Vec);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     return __builtin_convertvector(bit_cast<Lanes<float>>(widen(stored) << 16), Vec);
+  } else if constexpr (kIsCode<T>) {
+    return __builtin_convertvector(widen_codes(stored), Vec);
   } else {
     return __builtin_convertvector(stored, Vec);
   }
@@ -82,6 +89,24 @@ FASTERATTN_INLINE Vec load(const T* from, Index count) {
   return decode<T>(stored);
 }
 
+// A place in a row of codes, which reads like a pointer to the numbers that they stand for.
+struct CodedRow {
+  const Code* codes;
+  float step;
+
+  CodedRow operator+(Index count) const { return {codes + count, step}; }
+};
+
+FASTERATTN_INLINE float step_after(const Code* end_of_codes) {
+  float step;
+  std::memcpy(&step, end_of_codes, sizeof(step));
+  return step;
+}
+
+FASTERATTN_INLINE Vec load(CodedRow from, Index count = kLanes) {
+  return load(from.codes, count) * static_cast<Real>(from.step);
+}
+
 template <class T>
 FASTERATTN_INLINE void store(T* to, Vec values) {
   if constexpr (std::is_same_v<T, Real>) {
@@ -98,7 +123,7 @@ FASTERATTN_INLINE void store(T* to, Vec values, Index count) {
   store_first(to, encode<T>(values), static_cast<int>(count * sizeof(T)));
 }
 
-// Calls `use` with a value of the type of the query, keys and values.
+// Calls `use` with a value of the type of the query, or of keys and values in a backward pass.
 template <class Use>
 FASTERATTN_INLINE void with_operand_type([[maybe_unused]] Dtype dtype, const Use& use) {
   if constexpr (kPaired) {
@@ -112,6 +137,15 @@ FASTERATTN_INLINE void with_operand_type([[maybe_unused]] Dtype dtype, const Use
   } else {
     use(Float16{});
   }
+}
+
+// The same for keys and values in a forward pass.
+template <class Use>
+FASTERATTN_INLINE void with_stored_type(Dtype dtype, const Use& use) {
+  if constexpr (!kPaired && std::is_same_v<Real, float>) {
+    if (dtype == Dtype::kCodes) return use(Code{});
+  }
+  with_operand_type(dtype, use);
 }
 
 // The same for the output, which may be left unrounded.

@@ -113,6 +113,11 @@ FASTERATTN_INLINE Words widen(H halves) {
   return __builtin_convertvector(halves, Words);
 }
 
+template <class C>
+FASTERATTN_INLINE Lanes<std::int32_t> widen_codes(C codes) {
+  return __builtin_convertvector(codes, Lanes<std::int32_t>);
+}
+
 template <class H>
 FASTERATTN_INLINE Lanes<float> from_float16(H halves) {
   const Words bits = widen(halves), magnitude = bits & 0x7fff;

@@ -58,6 +58,7 @@ using Lanes = typename LanesOf<T>::type;
 using Vec = Lanes<Real>;
 using Words = Lanes<std::uint32_t>;
 using Halves = Lanes<std::uint16_t>;
+using Codes = Lanes<std::int8_t>;
 using Integer = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
 using Integers = Lanes<Integer>;  // also what comparing two Vec gives: -1 or 0
 using LaneBits = std::uint32_t;   // bit n stands for lane n

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks, hidden
+from fasterattn._core import checks, hidden, quantised
 from fasterattn._core.eager import is_readable
 from fasterattn._core.settings import HIGHEST, checked_precision
 from fasterattn._core.torch_internals import assert_on_device
@@ -26,6 +26,8 @@ def attend(
         return attention(query, key, value, dropout_p=dropout_p, **options), None
     checked_precision(options.pop("precision", HIGHEST))  # weights are always exact
     weights = attention_weights(query, key, **options)
+    if isinstance(value, Tensor) and quantised.widens_to(value.dtype, weights.dtype):
+        value = quantised.widened(value, weights.dtype)
     _check_value(value, weights)
     if dropout_p != 0.0:
         weights = torch.dropout(weights, checks.probability("dropout_p", dropout_p), True)

@@ -29,5 +29,9 @@ class Ceilings:
         flops = extension.saturate(self._like, torch.get_num_threads(), _SATURATE_STEPS)
         self._flops_per_second = max(self._flops_per_second, flops / (time.perf_counter() - start))
 
+    @property
+    def bytes_per_second(self) -> float:
+        return self._bytes_per_second
+
     def least_seconds(self) -> float:
         return max(self._flops / self._flops_per_second, self._size / self._bytes_per_second)

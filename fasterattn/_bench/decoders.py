@@ -20,6 +20,7 @@ from fasterattn.testing import _verify
 
 _KIND = "AutoModelForCausalLM"
 _CHECKED_TOKENS = 160  # several tiles and several times k, yet quick in float64
+_STORY_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class DecoderCase(ModelCase):
         model = load(self.kind, self.model, self.dtype).to(device)
         ids = story_tokens(self.model, self.shape[0], self.key_count).to(device)
         short = ids[:, :_CHECKED_TOKENS]
-        cache = self._filled_cache(model) if self.new_tokens else None
+        cache = self._filled(_empty_cache(model), model) if self.new_tokens else None
         keyword = _cache_keyword(model)
 
         def checked(model: Any, _: torch.dtype) -> Tensor:
@@ -47,11 +48,7 @@ class DecoderCase(ModelCase):
         def timed(model: Any, _: torch.dtype) -> Tensor:
             if cache is None:
                 return model(ids, use_cache=True, logits_to_keep=1).logits
-            token = ids[:, :1]
-            for _step in range(self.new_tokens):
-                token = model(token, **{keyword: cache}).logits.argmax(-1)
-            cache.crop(-self.new_tokens)
-            return token
+            return self._steps(model, ids, cache)
 
         dense = self.contest(model, checked, timed)
         if self.top_k is None:
@@ -69,8 +66,15 @@ class DecoderCase(ModelCase):
         }
         return replace(dense, contenders=contenders, check=check)
 
-    def _filled_cache(self, model: Any) -> Any:
-        cache = _empty_cache(model)
+    @torch.no_grad()
+    def _steps(self, model: Any, ids: Tensor, cache: Any) -> Tensor:
+        token, held = ids[:, :1], {_cache_keyword(model): cache}
+        for _step in range(self.new_tokens):
+            token = model(token, **held).logits.argmax(-1)
+        cache.crop(-self.new_tokens)
+        return token
+
+    def _filled(self, cache: Any, model: Any) -> Any:
         layers = _keys_and_values(self.model, self.shape[0], self.key_count, model.device)
         for index, (keys, values) in enumerate(layers):
             cache.update(keys.to(self.dtype), values.to(self.dtype), index)
@@ -98,6 +102,39 @@ class DecoderCase(ModelCase):
 
 
 @dataclass(frozen=True)
+class OwnCacheCase(DecoderCase):
+    """Steps on our `Cache`. Its error is the mean KL divergence from the model on its own cache, over
+    the tokens of the story, before that repeats."""
+
+    stored: torch.dtype | None = None
+    most_divergence: float = 2e-3
+
+    def prepare(self, device: torch.device, backend: str) -> Contest:
+        from fasterattn.huggingface import Cache
+
+        model = load(self.kind, self.model, self.dtype).to(device)
+        ours, ids = converted_copy(model), story_tokens(self.model, self.shape[0], self.key_count)
+        ids, keyword = ids.to(device), _cache_keyword(model)
+
+        @torch.no_grad()
+        def check() -> dict[str, float]:
+            text = ids[:1, :_STORY_TOKENS]
+            found = ours(text, **{keyword: Cache(ours.config, self.stored)}).logits
+            return _within(self.most_divergence, found, model(text).logits)
+
+        runs = {
+            OURS: (ours, Cache(ours.config, self.stored)),
+            "fasterattn-dynamic": (ours, _empty_cache(model)),
+            "sdpa": (model, _empty_cache(model)),
+        }
+        contenders: dict[str, Callable[[], object]] = {
+            name: functools.partial(self._steps, each, ids, self._filled(cache, each))
+            for name, (each, cache) in runs.items()
+        }
+        return Contest(contenders, check)
+
+
+@dataclass(frozen=True)
 class RoundedPrefillCase(ModelCase):
     """Its error is the mean KL divergence from the exact model, over every 8th token."""
 
@@ -116,13 +153,17 @@ class RoundedPrefillCase(ModelCase):
 
         def check() -> dict[str, float]:
             kept = torch.arange(0, self.key_count, 8, device=device)
-            divergence = float(kl_by_row(prefill(ours, kept), prefill(exact, kept)).mean())
-            if not divergence <= self.most_divergence:
-                raise WrongResult(f"KL divergence {divergence:.1e}, allowed {self.most_divergence}")
-            return {OURS: divergence}
+            return _within(self.most_divergence, prefill(ours, kept), prefill(exact, kept))
 
         models = {OURS: ours, OWN_EXACT: exact, "sdpa": model}
         return Contest({name: functools.partial(prefill, m) for name, m in models.items()}, check)
+
+
+def _within(most_divergence: float, logits: Tensor, exact: Tensor) -> dict[str, float]:
+    divergence = float(kl_by_row(logits, exact).mean())
+    if not divergence <= most_divergence:
+        raise WrongResult(f"KL divergence {divergence:.1e}, allowed {most_divergence}")
+    return {OURS: divergence}
 
 
 def _empty_cache(model: Any) -> Any:

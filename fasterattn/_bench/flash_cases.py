@@ -51,6 +51,7 @@ class PagedCase(Case):
     """
 
     is_uneven: bool = False
+    is_paged: bool = True  # or else ours is the cache with no pages
 
     def prepare(self, device: torch.device, backend: str) -> Contest:
         batch, heads, queries, size = self.shape
@@ -85,6 +86,8 @@ class PagedCase(Case):
                     query, for_torch(k_cache), for_torch(v_cache), {}
                 )().transpose(1, 2),
             }
+        if not self.is_paged:
+            calls = {OURS: calls["contiguous"], "attention": calls["attention"]}
 
         def check() -> dict[str, float]:
             outputs = {n: f().transpose(1, 2) for n, f in calls.items() if n != "equal-lengths"}
@@ -99,15 +102,16 @@ class PagedCase(Case):
         return Contest({**calls}, check, q.normal_, 4 * heads * queries * keys * size, read)
 
 
+_ON_PAGES = {"contiguous": 0.85, "attention": 0.8, "sdpa-gathered": 3}
+# fmt: off
 CASES: list[Case] = [
-    PagedCase(
-        "paged decode",
-        (4, 16, 1, 128),
-        {"contiguous": 0.85, "attention": 0.85, "sdpa-gathered": 3},
-        keys=4096,
-    ),
-    PagedCase(
-        "paged decode, uneven", (8, 16, 1, 128), {"equal-lengths": 0.83}, keys=4096, is_uneven=True
-    ),
+    PagedCase("paged decode", (4, 16, 1, 128), _ON_PAGES, keys=4096),
+    PagedCase("paged decode", (1, 32, 1, 128), _ON_PAGES, keys=32_768),
+    PagedCase("paged decode, uneven", (8, 16, 1, 128), {"equal-lengths": 0.83}, keys=4096,
+              is_uneven=True),
+    *(PagedCase("decode with no pages", shape, {"attention": 0.8}, keys=keys, is_paged=False)
+      for shape, keys in (((4, 16, 1, 128), 4096), ((1, 32, 1, 128), 32_768),
+                          ((8, 32, 1, 64), 4096))),
     LayoutCase("flash_attn_func", (4, 12, 512, 64), {"attention": 0.95}),
 ]
+# fmt: on

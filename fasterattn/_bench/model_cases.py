@@ -7,7 +7,7 @@ import torch
 from fasterattn._bench import top_k_cases
 from fasterattn._bench.calls import AttentionCase
 from fasterattn._bench.case import Case
-from fasterattn._bench.decoders import DecoderCase, RoundedPrefillCase
+from fasterattn._bench.decoders import DecoderCase, OwnCacheCase, RoundedPrefillCase
 from fasterattn._bench.models import ImageCase, ModelCase, WhisperEncoderCase, fill_from_distilgpt2
 from fasterattn._bench.patterns import top_tenth
 from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT
@@ -51,5 +51,12 @@ ROUNDED: list[Case] = [
              most_divergence=1e-4),
     _rounded("low, SmolLM2 prefill", floors={OWN_EXACT: 1.14}, precision="low",
              most_divergence=5e-3),
+]
+
+_on_cache = partial(OwnCacheCase, shape=(2, 9, 1, 64), keys=4096, new_tokens=8, model=_SMOLLM2)
+ON_CACHES: list[Case] = [
+    _on_cache("SmolLM2 steps, float32 cache", floors={"sdpa": 1.6}),
+    _on_cache("SmolLM2 steps, bfloat16 cache", stored=torch.bfloat16),
+    _on_cache("SmolLM2 steps, 8-bit cache", floors={"sdpa": 1.9}, stored=torch.int8),
 ]
 # fmt: on

@@ -28,16 +28,62 @@ def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
         num_heads=heads, unidirectional=int(options.get("causal", False)),
     )  # fmt: skip
     *inputs, output = (helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in "qkvo")
-    model = helper.make_model(
-        helper.make_graph([node], "attention", inputs, [output]),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
-        ir_version=9,
-    )
-    session = onnx_session(model.SerializeToString())
+    session = _session_of(node, inputs, [output])
     feed = {"q": query.transpose(1, 2).flatten(2).numpy(), "k": key.numpy(), "v": value.numpy()}
     return lambda: (
         torch.from_numpy(session.run(None, feed)[0]).view(batch, length, heads, -1).transpose(1, 2)
     )
+
+
+def onnxruntime_decoding(query: Tensor, key: Tensor, value: Tensor) -> Call:
+    """Its GroupQueryAttention operator, for one query on float32 keys `[B, Hkv, S, E]`. That appends
+    in place, so it is given the last key again."""
+    from onnx import TensorProto, helper
+
+    batch, heads, _, _ = query.shape
+    _, key_heads, keys, _ = key.shape
+    output = torch.empty_like(query)
+    inputs = {
+        "q": query.view(batch, 1, -1),
+        "k": key[:, :, -1].reshape(batch, 1, -1).clone(),
+        "v": value[:, :, -1].reshape(batch, 1, -1).clone(),
+        "keys": key,
+        "values": value,
+        "last": torch.full((batch,), keys - 1, dtype=torch.int32),
+        "total": torch.tensor([keys], dtype=torch.int32),
+    }
+    outputs = {"o": output.view(batch, 1, -1), "new_keys": key, "new_values": value}
+    kinds = {torch.float32: TensorProto.FLOAT, torch.int32: TensorProto.INT32}
+    node = helper.make_node(
+        "GroupQueryAttention", [*inputs], [*outputs], domain="com.microsoft",
+        num_heads=heads, kv_num_heads=key_heads,
+    )  # fmt: skip
+    described = [
+        [helper.make_tensor_value_info(name, kinds[x.dtype], x.shape) for name, x in side.items()]
+        for side in (inputs, outputs)
+    ]
+    session = _session_of(node, *described)
+    binding = session.io_binding()
+    for bind, side in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, x in side.items():
+            bind(name, "cpu", 0, kinds[x.dtype], x.shape, x.data_ptr())
+
+    def call(_kept_alive: object = inputs) -> Tensor:
+        session.run_with_iobinding(binding)
+        return output
+
+    return call
+
+
+def _session_of(node: Any, inputs: list[Any], outputs: list[Any]) -> Any:
+    from onnx import helper
+
+    model = helper.make_model(
+        helper.make_graph([node], "attention", inputs, outputs),
+        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=9,
+    )
+    return onnx_session(model.SerializeToString())
 
 
 def onnx_session(model: bytes | str) -> Any:

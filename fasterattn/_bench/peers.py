@@ -25,6 +25,7 @@ Peer = Callable[[Tensor, Tensor, Tensor, Options], Call]
 OWN_DENSE = "fasterattn-dense"
 OWN_EXACT = "fasterattn-exact"
 OWN_PADDED = "fasterattn-padded"
+OWN_FLOAT32 = "fasterattn-float32"
 OWN_INFINITE = "fasterattn-inf"
 SDPA_BACKENDS = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fasterattn._bench import (
+    cache_cases,
     derivatives,
     flash_cases,
     gpu_cases,
@@ -187,6 +188,8 @@ SUITES: dict[str, list[Case]] = {
     "long": LONG_INPUTS,
     "derivatives": derivatives.CASES,
     "flash": flash_cases.CASES,
+    "caches": cache_cases.CASES,
+    "cache-models": model_cases.ON_CACHES,
     "modules": MODULES,
     "models": model_cases.CASES,
     "unpadded-models": unpadded_cases.CASES,

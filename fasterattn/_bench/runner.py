@@ -84,6 +84,8 @@ class Trial:
         ours_alone = {
             "best_peer": min(peers, key=peers.__getitem__, default=None),
             "ceiling_share": self._ceilings and self._ceilings.least_seconds() / own_seconds,
+            "bytes_per_second": self.contest.bytes / own_seconds or None,
+            "bandwidth": self._ceilings and self._ceilings.bytes_per_second,
             "tflops": flops and flops / own_seconds / 1e12,
             "attention_share": statistics.median(self._shares) if self._shares else None,
             "unavailable": dict(self.contest.unavailable),

@@ -37,6 +37,19 @@ class Step(NamedTuple):
     interleaved: bool = False  # a pair is two neighbouring features, or else one from each half
     queries_advance: bool = False  # query i is at its sequence's length plus i, or else at that
 
+    # Under a window: how many of the keys before the append any query sees. Pages that hold only
+    # earlier ones are not in use.
+    behind: int | None = None
+
+    def apart_from_caches(self, new: Tensor) -> Tensor:
+        """`new`, or a copy if it lies in the memory of a cache."""
+        caches = (x for x in (self.key_cache, self.value_cache) if x is not None)
+        return (
+            new.clone()
+            if any(new.untyped_storage() is x.untyped_storage() for x in caches)
+            else new
+        )
+
     @property
     def appended(self) -> int:
         return 0 if self.key is None else self.key.shape[1]

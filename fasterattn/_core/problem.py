@@ -10,6 +10,7 @@ from fasterattn._core.strides import nesting
 
 TILE = 64  # queries and keys in one tile of a SparseMask; one int64 holds a tile's row
 FULL_TILE = -1  # in `tile_kinds`: every key of the tile is visible to every query
+STEP_BYTES = 4  # at the end of a uint8 row of `quantize`
 
 
 class Role(enum.Flag):
@@ -42,6 +43,7 @@ class Problem(NamedTuple):
     """
 
     query: Annotated[Tensor, _OPERAND]  # [B, H, L, E], any strides
+    # Where no derivative is taken, these two may be narrower than the query: see `features_of`.
     key: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, E]; Hkv divides H
     value: Annotated[Tensor, _OPERAND]  # [B, Hkv, S, Ev]
     # Bool, and any floating dtype: [B or 1, H or 1, L or 1, S or 1].
@@ -106,6 +108,11 @@ class Problem(NamedTuple):
     def score_scale(self) -> float:
         return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
 
+    @property
+    def is_narrow(self) -> bool:
+        dtype = self.query.dtype
+        return self.key.dtype is not dtype or self.value.dtype is not dtype
+
     def without(self, *names: str) -> "Problem":
         """With these options off."""
         return self._replace(**{name: _DEFAULTS[name] for name in names})
@@ -132,6 +139,11 @@ def fields_with(roles: Role) -> tuple[str, ...]:
 
 def any_is_set(problem: Problem, names: tuple[str, ...]) -> bool:
     return any(getattr(problem, name) is not None for name in names)
+
+
+def features_of(stored: Tensor) -> int:
+    """Of keys or values, which may be 16-bit under a float32 query, or rows of `quantize`."""
+    return stored.shape[-1] - STEP_BYTES if stored.dtype is torch.uint8 else stored.shape[-1]
 
 
 def most_keys(problem: Problem) -> int:
@@ -191,7 +203,7 @@ def empty_like_rows(like: Tensor, width: int, dtype: torch.dtype | None = None) 
 
 
 def empty_output(problem: Problem, dtype: torch.dtype | None = None) -> Tensor:
-    return empty_like_rows(problem.query, problem.value.shape[3], dtype)
+    return empty_like_rows(problem.query, features_of(problem.value), dtype)
 
 
 def with_adjacent_features(tensor: Tensor) -> Tensor:

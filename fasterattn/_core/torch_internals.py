@@ -60,6 +60,10 @@ set_grad_enabled = _find("torch._C:_set_grad_enabled")  # a function mode sees `
 register_container = _find("torch.utils._pytree:register_pytree_node")
 AttributeKey = _find("torch.utils._pytree:GetAttrKey")
 outside_compiler = _find("torch:_disable_dynamo")  # unlike the public one, loads it on first use
+# A tensor with no memory of its own, which only `__torch_dispatch__` sees.
+wrapper_tensor = _find("torch:Tensor._make_wrapper_subclass")
+without_torch_function = _find("torch._C:_disabled_torch_function_impl")
+map_tensors = _find("torch.utils._pytree:tree_map_only")
 has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 
 # The Transformer modules' fused path, which goes round SDPA.
@@ -130,6 +134,22 @@ def may_be_false(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false
 
     return not guard_or_false(condition)
+
+
+def is_always(condition: Any) -> bool:
+    """Whether it holds for all the sizes that a graph may take, with no new guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def example_of(size: Any) -> int:
+    """A symbolic int's value in the call that is being traced; 0 if it rests on a tensor's."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
 
 
 def number_of(node: Any) -> int:

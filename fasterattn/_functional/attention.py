@@ -94,8 +94,9 @@ def attention(
 
     Args:
         query: `[..., H, L, E]`. Leading dimensions of size 1 broadcast.
-        key: `[..., Hkv, S, E]`. At rank 4 and up, `Hkv` may divide `H`.
-        value: `[..., Hkv, S, Ev]`.
+        key: `[..., Hkv, S, E]`. At rank 4 and up, `Hkv` may divide `H`. It may also be rows of
+            `quantize`, or in a 16-bit dtype under a float32 query.
+        value: `[..., Hkv, S, Ev]`, in any of those forms.
         mask: Bool (True = attend), broadcasting to `[..., H, L, S]`, or a `SparseMask`.
         bias: Added to the scores, broadcasting like `mask`. `-inf` hides a key.
         causal: Hide the keys after each query's position.

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fasterattn._core import checks
+from fasterattn._core import checks, quantised
 from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
-from fasterattn._core.problem import Problem
+from fasterattn._core.problem import Problem, features_of
 from fasterattn._core.settings import HIGHEST, Precision, checked_precision
 from fasterattn._core.sparse_mask import SparseMask
 from fasterattn._core.torch_internals import may_autocast
@@ -171,8 +171,10 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
     dtype = query.dtype
     if dtype not in checks.FLOAT_DTYPES or key.dtype is not dtype or value.dtype is not dtype:
         checks.check_floating("query", query)
-        name, other = ("key", key) if key.dtype is not dtype else ("value", value)
-        raise TypeError(f"{name} is {other.dtype}, expected the query's dtype, {dtype}")
+        quantised.check_form("key", key, dtype)
+        quantised.check_form("value", value, dtype)
+        if key.dtype is torch.uint8 and query.dim():
+            quantised.check_length("key", key, query.shape[-1])
 
     q, k, v = query.shape, key.shape, value.shape
     if (
@@ -181,7 +183,7 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor
         and k[1] == v[1]
         and (q[1] == k[1] or (k[1] > 0 and q[1] % k[1] == 0))
         and k[2] == v[2]
-        and q[3] == k[3]
+        and q[3] == features_of(key)
     ):
         return query, key, value
     return _broadcast(query, key, value)
@@ -193,7 +195,7 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tenso
     for name, shape in shapes.items():
         if len(shape) < 2:
             raise ValueError(f"{name} has shape {list(shape)}, expected [..., length, features]")
-    if key.shape[-1] != query.shape[-1]:
+    if features_of(key) != query.shape[-1]:
         raise ValueError(
             f"key has {key.shape[-1]} features, expected the query's {query.shape[-1]}"
         )

@@ -13,11 +13,13 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.extension import extension
 from fasterattn._core.problem import Problem
+from fasterattn._core.quantised import with_wide_operands
 from fasterattn._core.torch_internals import (
     is_exporting_to_onnx,
     is_in_function_forward,
     is_profiling,
     is_unobserved,
+    may_be_in_forward_mode,
     run_while_tracing,
 )
 from fasterattn._functional import sharding
@@ -109,6 +111,8 @@ def follow(wanted: Wanted, backend: str, problem: Problem) -> Sequence[Tensor]:
 
 
 def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) -> Sequence[Tensor]:
+    if problem.is_narrow and not _reads_narrow(wanted, backend, is_direct, problem):
+        problem = with_wide_operands(problem)
     if not is_direct and is_exporting_to_onnx():
         return wanted.onnx(problem)[: wanted.results]
     if backend == "reference":
@@ -133,6 +137,15 @@ def _at_rank_4(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) 
     if wanted is OUTPUT and (problem.precision or (not is_learned and _is_only_for_now())):
         return [library.inference(backend, *problem)]
     return wanted.operator(backend, *problem)[: wanted.results]
+
+
+def _reads_narrow(wanted: Wanted, backend: str, is_direct: bool, problem: Problem) -> bool:
+    """Only the kernels' forward pass does, and so only where no derivative can be asked for."""
+    has_kernel = backend in ("cpu", "triton") and wanted.operator is library.attention
+    if not has_kernel or problem.query.dtype is torch.float64 or autograd.is_learned(problem):
+        return False
+    is_final = _is_only_for_now() and not may_be_in_forward_mode() and not is_exporting_to_onnx()
+    return is_direct or is_final or problem.page_table is not None
 
 
 @run_while_tracing  # traced, `is_exporting` would always be True in torch 2.11

@@ -29,6 +29,7 @@ class Request(NamedTuple):
     appended: int
     rotated: int
     rotary_rows: int | None
+    behind: int | None = None
 
     @property
     def room(self) -> int:
@@ -43,11 +44,11 @@ def are_checked(table: Tensor) -> bool:
 def of(step: Step, table: Tensor, lengths: Tensor, names: tuple[str, str]) -> Tensor:
     """A `Problem`'s `key_ranges` after the step, whose table and lengths have these `names`."""
     if not are_checked(table):
-        return _marked(step, lengths)
+        return _marked(step, table, lengths)
     rotary_rows = None if step.cos is None else step.cos.shape[0]
     request = Request(
         table, lengths, step.leftpad, step.pages, step.page_size, *names,
-        appended=step.appended, rotated=step.rotated, rotary_rows=rotary_rows,
+        appended=step.appended, rotated=step.rotated, rotary_rows=rotary_rows, behind=step.behind,
     )  # fmt: skip
     return _checked(*request) if is_plain(request) else _operator(*request)
 
@@ -57,11 +58,27 @@ def narrowed(table: Tensor) -> Tensor:
     return table if table.dtype is torch.int32 else table.clamp(-1, _LARGEST).int()
 
 
-def _marked(step: Step, lengths: Tensor) -> Tensor:
+def _marked(step: Step, table: Tensor, lengths: Tensor) -> Tensor:
     first = torch.zeros_like(lengths) if step.leftpad is None else step.leftpad
     is_good = (first >= 0) & (first <= lengths) & (lengths <= step.longest)
+    if step.table is not None and step.appended and table.shape[1] and step.page_size:
+        slots = _slots(table, lengths, step.appended, step.page_size).masked_fill(
+            ~is_good[:, None], -1
+        )
+        rising = slots.flatten().sort().values
+        repeats = torch.searchsorted(rising, slots, right=True) - torch.searchsorted(rising, slots)
+        is_good &= (repeats == 1).all(1)
+    if step.behind is not None:
+        first = torch.maximum(first, lengths.long() - step.behind)
     ranges = torch.stack([first, lengths + step.appended], 1)
     return torch.where(is_good.unsqueeze(1), ranges, BAD_RANGE).int()
+
+
+def _slots(table: Tensor, lengths: Tensor, appended: int, page_size: int) -> Tensor:
+    """`[B, appended]`: where each new token goes, counted through the whole cache."""
+    places = lengths[:, None] + torch.arange(appended, device=lengths.device)
+    entries = (places // page_size).clamp(0, table.shape[1] - 1)
+    return table.gather(1, entries).long() * page_size + places % page_size
 
 
 def _checked(*fields: Any) -> Tensor:
@@ -77,8 +94,11 @@ def _checked(*fields: Any) -> Tensor:
                 f"cache_leftpad[{sequence}] is {first}, expected 0 to the sequence's "
                 f"{request.lengths_name}, {length}, which includes the padding"
             )
+    if request.behind is not None:
+        firsts = [max(first, n - request.behind) for first, n in zip(firsts, lengths, strict=True)]
     ranges = [(first, n + request.appended) for first, n in zip(firsts, lengths, strict=True)]
     _check_pages(request, ranges)
+    _check_slots(request, lengths)
     return request.table.new_tensor(ranges, dtype=torch.int32)
 
 
@@ -123,6 +143,29 @@ def _check_pages(request: Request, ranges: list[tuple[int, int]]) -> None:
             )
 
 
+def _check_slots(request: Request, lengths: list[int]) -> None:
+    """No two new tokens may go to one slot."""
+    size, written = request.page_size, []
+    if not request.appended:
+        return
+    for sequence, length in enumerate(lengths):
+        end = length + request.appended
+        written += [(sequence, at) for at in range(length // size, -(-end // size))]
+    pages = request.table[tuple(zip(*written, strict=True))].tolist()
+    if len(set(pages)) == len(pages):
+        return
+    owners: dict[int, int] = {}
+    slots = _slots(request.table, request.lengths, request.appended, size).tolist()
+    for sequence, slot in ((n, slot) for n, row in enumerate(slots) for slot in row):
+        if slot in owners:
+            holder = "page" if request.table_name == "block_table" else "row"
+            raise ValueError(
+                f"{request.table_name} has sequences {owners[slot]} and {sequence} both append to "
+                f"slot {slot % size} of {holder} {slot // size}; give each a {holder} of its own"
+            )
+        owners[slot] = sequence
+
+
 def _empty(table: Tensor, *_: Any) -> Tensor:
     return table.new_empty(table.shape[0], 2, dtype=torch.int32)
 
@@ -130,7 +173,8 @@ def _empty(table: Tensor, *_: Any) -> Tensor:
 _operator = register(
     "cache_ranges",
     "Tensor table, Tensor lengths, Tensor? leftpad, SymInt pages, SymInt page_size, "
-    "str table_name, str lengths_name, SymInt appended, SymInt rotated, SymInt? rotary_rows",
+    "str table_name, str lengths_name, SymInt appended, SymInt rotated, SymInt? rotary_rows, "
+    "SymInt? behind=None",
     _checked,
     _empty,
 )

@@ -32,11 +32,10 @@ def run(step: Step, sequences: int, like: Tensor) -> tuple[Tensor | None, Tensor
 def _prepare(ranges: Tensor, rotated_query: Tensor | None, *fields: Any) -> None:
     step = Step(*fields)
     caches = [x for x in (step.key_cache, step.value_cache) if x is not None]
-    for name in ("key", "value") if caches else ():
+    if step.key is not None and step.value is not None:
         # The kernel's programs read and write in no order, so what they read must lie elsewhere.
-        new = getattr(step, name)
-        if any(new.untyped_storage() is cache.untyped_storage() for cache in caches):
-            step = step._replace(**{name: new.clone()})
+        key, value = map(step.apart_from_caches, (step.key, step.value))
+        step = step._replace(key=key, value=value)
     cast(Any, backends.kernels("triton")).prepare_step(step, ranges, rotated_query)
     # As any change in place does, so that a backward pass that saved a cache notices.
     torch.autograd.graph.increment_version(caches)
@@ -47,7 +46,7 @@ _operator = register(
     "Tensor(a!) ranges, Tensor(b!)? rotated_query, SymInt pages, SymInt page_size, Tensor? table, "
     "Tensor? lengths, Tensor? leftpad, SymInt length, Tensor(c!)? key_cache, "
     "Tensor(d!)? value_cache, Tensor? key, Tensor? value, Tensor? query, Tensor? cos, Tensor? sin, "
-    "bool interleaved, bool queries_advance",
+    "bool interleaved, bool queries_advance, SymInt? behind=None",
     _prepare,
     lambda *_: None,
     results=0,

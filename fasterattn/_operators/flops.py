@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fasterattn._core.eager import is_plain
-from fasterattn._core.problem import Problem, most_keys
+from fasterattn._core.problem import Problem, features_of, most_keys
 from fasterattn._core.torch_internals import dispatch_modes, run_while_tracing
 from fasterattn._operators import library
 
@@ -49,7 +49,7 @@ def _scores(backend: str, *fields: Any, **_: Any) -> int:
 
 def _forward(backend: str, *fields: Any, **_: Any) -> int:
     problem = Problem(*fields)
-    return _scores(backend, *fields) + 2 * _pairs(problem)[1] * problem.value.shape[-1]
+    return _scores(backend, *fields) + 2 * _pairs(problem)[1] * features_of(problem.value)
 
 
 def _backward(backend: str, *arguments: Any, **_: Any) -> int:

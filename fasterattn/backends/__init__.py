@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from fasterattn._core.problem import Gradients, Problem, Saved
+from fasterattn._core.problem import Gradients, Problem, Saved, features_of
 from fasterattn._core.torch_internals import run_while_tracing
 from fasterattn.backends import cpu as cpu  # so that a broken extension is reported at import
 from fasterattn.backends import sdpa
@@ -84,7 +84,7 @@ def choose(backend: str | None, problem: Problem, also: str | None = None) -> st
 def _triton_obstacle(problem: Problem) -> str | None:
     if problem.query.dtype is torch.float64:
         return "float64"
-    if max(problem.query.shape[-1], problem.value.shape[-1]) > TRITON_MAX_HEAD_SIZE:
+    if max(problem.query.shape[-1], features_of(problem.value)) > TRITON_MAX_HEAD_SIZE:
         return f"head sizes past {TRITON_MAX_HEAD_SIZE}"
     return None
 

@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fasterattn._core import checks, held_numbers
+from fasterattn._core import checks, held_numbers, quantised
+from fasterattn._core.problem import features_of
 from fasterattn._core.settings import Settings
 from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional.normalise import autocast
@@ -20,12 +22,12 @@ _OPEN = -1
 
 
 def check_layout(name: str, tensor: Any, layout: Layout, like: Tensor | None = None) -> None:
-    """With `like`, which is `q`, also the device and the dtype."""
+    """With `like`, which is `q`, also that the device and the dtype suit that."""
     checks.check_tensor(name, tensor, None if like is None else like.device)
     if like is None:
         checks.check_floating(name, tensor)
     elif tensor.dtype is not like.dtype:
-        raise TypeError(f"{name} is {tensor.dtype}, expected the dtype of q, {like.dtype}")
+        quantised.check_form(name, tensor, like.dtype, "the dtype of q")
     if tensor.dim() != len(layout):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {_shown(layout)}")
 
@@ -37,7 +39,11 @@ def check_keys(q: Tensor, k: Any, v: Any, layout: Layout, names: tuple[str, str]
     check_layout(v_name, v, layout, q)
     of_q, of_k = q.shape, k.shape
     heads, key_heads = of_q[-2], of_k[-2]
-    if of_k[-1] != of_q[-1] or not (heads == key_heads or (key_heads and heads % key_heads == 0)):
+    if k.dtype is torch.uint8:
+        quantised.check_length(k_name, k, of_q[-1])
+    if features_of(k) != of_q[-1] or not (
+        heads == key_heads or (key_heads and heads % key_heads == 0)
+    ):
         raise ValueError(
             f"{k_name} has shape {list(of_k)}, expected {_shown(layout)} with the headdim of q, "
             f"{of_q[-1]}, and an nheads that divides that of q, {heads}"
@@ -80,9 +86,10 @@ def score_options(
     window_size: Any,
     softcap: Any,
     alibi_slopes: Any,
+    sinks: Any,
     settings: Settings,
 ) -> dict[str, Any]:
-    """Keywords of `attention`, all checked but the slopes."""
+    """Keywords of `attention`, all checked but the slopes and the sinks."""
     if (softcap := checks.finite("softcap", softcap)) < 0:
         raise ValueError(f"softcap must be positive, or 0 for none, got {softcap}")
     return {
@@ -91,6 +98,7 @@ def score_options(
         "window": _window(window_size),
         "softcap": softcap if softcap > 0 else None,
         "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
         **settings.checked()._asdict(),
     }
 

@@ -27,6 +27,7 @@ def flash_attn_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """Attention in FlashAttention's layout. The last query is at the position of the last key.
 
@@ -44,13 +45,14 @@ def flash_attn_func(
         return_attn_probs: Also return the lse, and an empty tensor. Not with dropout.
         top_k: Keep only each query's best keys, as `fasterattn.attention` does.
         precision: `"high"` or `"low"` lets inference round, as in `fasterattn.attention`.
+        sinks: `[H]`. One more logit in each softmax denominator, with no value.
 
     Returns:
         The output `[B, L, H, Ev]`; or that, the lse `[B, H, L]` and an empty tensor. A query that
         sees no key gives zeros, and an lse of `+inf`.
     """
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     return _attend(q, k, v, ("k", "v"), options)
@@ -71,10 +73,11 @@ def flash_attn_kvpacked_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` with the keys and values in one tensor, `[B, S, 2, Hkv, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, BATCHED)
@@ -95,10 +98,11 @@ def flash_attn_qkvpacked_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` with the queries, keys and values in one tensor, `[B, L, 3, H, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, BATCHED)

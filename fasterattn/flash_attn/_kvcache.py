@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fasterattn._core import checks
 from fasterattn._core.cache_step import Step
 from fasterattn._core.fx import leaf
+from fasterattn._core.problem import features_of
 from fasterattn._core.settings import Precision, Settings
 from fasterattn._functional.normalise import Cache, describe
 from fasterattn._operators.forward_only import refusing_gradients
@@ -39,6 +41,7 @@ def flash_attn_with_kvcache(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """Appends `k` and `v` to the caches in place, then attends to each sequence's keys there.
 
@@ -47,8 +50,10 @@ def flash_attn_with_kvcache(
     Args:
         q: `[B, L, H, E]`. Each sequence's last query is at the position of its last key.
         k_cache: `[rows, slots, Hkv, E]`; with `block_table`, `[pages, page size, Hkv, E]`.
-        v_cache: Likewise. Unused slots of either may hold anything.
-        k: `[B, n, Hkv, E]`, to be written from slot `cache_seqlens` on.
+        v_cache: Likewise. Unused slots of either may hold anything. Each may be rows of
+            `fasterattn.quantize`, or in a 16-bit dtype under a float32 `q`.
+        k: `[B, n, Hkv, E]`, in the dtype of `q`, to be rounded to the cache's form and written
+            from slot `cache_seqlens` on.
         v: Likewise.
         rotary_cos: `[positions, rotary_dim / 2]`. Rotates `k` for the slots that it goes to, and
             `q` from the same position on; with no `causal` or window, all of `q` for that one.
@@ -66,7 +71,7 @@ def flash_attn_with_kvcache(
         The output `[B, L, H, Ev]`; or that and the lse `[B, H, L]`.
     """
     options = _arguments.score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     checks.integer("num_splits", num_splits, 0)
     interleaved = checks.flag("rotary_interleaved", rotary_interleaved)
@@ -79,7 +84,7 @@ def flash_attn_with_kvcache(
         _check_new(q, k_cache, v_cache, k, v, cache_seqlens)
         step = step._replace(key_cache=k_cache, value_cache=v_cache, key=k, value=v)
     if rotary_cos is not None or rotary_sin is not None:
-        _rotary.check_tables(rotary_cos, rotary_sin, q)
+        _rotary.check_tables(rotary_cos, rotary_sin, q, ("rotary_cos", "rotary_sin"))
         if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only when k and v are appended")
         step = step._replace(
@@ -89,12 +94,15 @@ def flash_attn_with_kvcache(
             interleaved=interleaved,
             queries_advance=options["causal"] or options["window"] is not None,
         )
+    if options["window"] is not None and (left := options["window"][0]) is not None:
+        behind = torch.sym_max(q.shape[1] + left - step.appended, 0)
+        step = step._replace(behind=behind)
     query, keys, values = (x.transpose(1, 2) for x in (q, k_cache, v_cache))
     problem = describe(query, keys, values, **options, cache=Cache())
     names = "cache_batch_idx" if block_table is None else "block_table", "cache_seqlens"
     results = refusing_gradients(
         partial(_step.attend, problem, step, names, with_lse),
-        (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin),
+        (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, problem.sinks, problem.alibi_slopes),
     )
     output = results[0].transpose(1, 2)
     return (output, _arguments.softmax_lse(results[1])) if with_lse else output
@@ -135,11 +143,16 @@ def _per_sequence(name: str, tensor: Any, q: Tensor) -> Tensor:
 def _check_new(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, lengths: Any) -> None:
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         _arguments.check_layout(name, new, BATCHED, q)
-        expected = (q.shape[0], k.shape[1], *cache.shape[2:])
+        if new.dtype is not q.dtype:
+            raise TypeError(f"{name} is {new.dtype}, expected the dtype of q, {q.dtype}")
+        _pages.check_writable(f"{name}_cache", cache)
+        expected = (q.shape[0], k.shape[1], cache.shape[2], features_of(cache))
         if new.shape != expected:
             raise ValueError(
                 f"{name} has shape {list(new.shape)}, expected {list(expected)}: the batch of q, "
                 f"the new tokens, and the nheads and headdim of {name}_cache"
             )
+    if k_cache is v_cache and k is not v:
+        raise ValueError("k_cache is v_cache, so k and v would be appended to the same slots")
     if lengths is None:
         raise ValueError("cache_seqlens must be given with k and v: it says where they go")

@@ -7,10 +7,14 @@ from torch import Tensor
 
 from fasterattn._core import checks
 from fasterattn._core.cache_step import Step
+from fasterattn._core.eager import is_plain
+from fasterattn._core.quantised import stored_as
+from fasterattn._core.strides import unexpanded
 from fasterattn._core.torch_internals import is_exporting_to_onnx
 from fasterattn._functional import sharding
 from fasterattn._operators import cache_ranges
 from fasterattn.flash_attn import _arguments
+from fasterattn.flash_attn._writing import put
 
 _SMALLEST_PAGE = 16
 
@@ -31,6 +35,18 @@ def check_cache(
         raise NotImplementedError(
             "a KV cache cannot be exported to ONNX, which changes no input in place: pass the past "
             "keys and values to fasterattn.attention"
+        )
+
+
+def check_writable(name: str, cache: Tensor) -> None:
+    """torch would refuse these too, but only after the other cache had changed."""
+    if torch.compiler.is_compiling():
+        return
+    if cache.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made under inference_mode, and can be appended to only there")
+    if 0 in cache.stride() and unexpanded(cache).shape != cache.shape:
+        raise ValueError(
+            f"{name} is expanded, so several of its slots are one in memory; clone it to append"
         )
 
 
@@ -55,11 +71,12 @@ def append(step: Step, table: Tensor, places: Tensor) -> None:
     """
     k_cache, v_cache, k, v = step.key_cache, step.value_cache, step.key, step.value
     assert k_cache is not None and v_cache is not None and k is not None and v is not None
+    k, v = _as_rows_of(k_cache, k, step), _as_rows_of(v_cache, v, step)
     pages, page_size = step.pages, step.page_size
     if cache_ranges.are_checked(table):
         slots = table.gather(1, places // page_size), places % page_size
-        k_cache.index_put_(slots, k)
-        v_cache.index_put_(slots, v)
+        put(k_cache, slots, k)
+        put(v_cache, slots, v)
         return
     room = table.shape[1] * page_size
     if places.numel() == 0 or pages == 0 or room == 0:
@@ -75,4 +92,10 @@ def append(step: Step, table: Tensor, places: Tensor) -> None:
     slots = real_page[source], (inside % page_size).flatten()[source]
     has_good = is_good.any()
     for cache, new in ((k_cache, k), (v_cache, v)):
-        cache.index_put_(slots, torch.where(has_good, new.flatten(0, 1)[source], cache[slots]))
+        put(cache, slots, torch.where(has_good, new.flatten(0, 1)[source], cache[slots]))
+
+
+def _as_rows_of(cache: Tensor, new: Tensor, step: Step) -> Tensor:
+    """In the cache's form, and in memory that the append does not change."""
+    rows = stored_as(new, cache.dtype)
+    return step.apart_from_caches(rows) if is_plain((rows,)) else rows

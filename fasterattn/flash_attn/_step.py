@@ -9,6 +9,7 @@ from torch import Tensor
 from fasterattn import backends
 from fasterattn._core.cache_step import Step
 from fasterattn._core.problem import Problem
+from fasterattn._core.torch_internals import may_autocast
 from fasterattn._functional import routes
 from fasterattn._operators import cache_ranges, cache_step
 from fasterattn.flash_attn import _pages, _rotary
@@ -50,12 +51,14 @@ def in_pytorch(
     start = ranges[:, 1:] - step.appended
     places = start + torch.arange(step.appended, device=device)
     if query is not None:
+        assert step.cos is not None and step.sin is not None
+        rotated = partial(_rotary.rotated, cos=step.cos, sin=step.sin, interleaved=step.interleaved)
         count = query.shape[1] if step.queries_advance else 1
-        if count == query.shape[1] == key.shape[1]:  # as usual; in half the time
-            both = _rotary.rotated(step, torch.cat([query, key], 2), places)
+        if count == query.shape[1] == key.shape[1] and not may_autocast():  # in half the time
+            both = rotated(torch.cat([query, key], 2), positions=places)
             query, key = both.split_with_sizes([query.shape[2], key.shape[2]], 2)
         else:
-            query = _rotary.rotated(step, query, start + torch.arange(count, device=device))
-            key = _rotary.rotated(step, key, places)
+            query = rotated(query, positions=start + torch.arange(count, device=device))
+            key = rotated(key, positions=places)
     _pages.append(step._replace(key=key), table, places)
     return query, table, ranges

@@ -37,6 +37,7 @@ def flash_attn_varlen_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` within each sequence of a packed batch.
 
@@ -58,7 +59,7 @@ def flash_attn_varlen_func(
         tensor.
     """
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -86,10 +87,11 @@ def flash_attn_varlen_kvpacked_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with the keys and values in one tensor, `[tokens, 2, Hkv, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     k, v = _arguments.unstacked("kv", kv, 2, PACKED)
@@ -113,10 +115,11 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     top_k: int | None = None,
     precision: Precision = "highest",
+    sinks: Tensor | None = None,
 ) -> Any:
     """`flash_attn_varlen_func` with all three operands in one tensor, `[tokens, 3, H, E]`."""
     options = score_options(
-        softmax_scale, causal, window_size, softcap, alibi_slopes, Settings(top_k, precision)
+        softmax_scale, causal, window_size, softcap, alibi_slopes, sinks, Settings(top_k, precision)
     )
     options |= training_options(dropout_p, deterministic, return_attn_probs)
     q, k, v = _arguments.unstacked("qkv", qkv, 3, PACKED)
@@ -146,7 +149,11 @@ def _attend_to_pages(
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packing
     checks.check_offset_pair(cu_seqlens_q, cu_seqlens_k, q.device)
     _pages.check_block_table(block_table, cu_seqlens_q.shape[0] - 1, "k", k)
-    step = Step(k.shape[0], k.shape[1], block_table, cu_seqlens_k.diff())
+    lengths = cu_seqlens_k.diff()
+    step = Step(k.shape[0], k.shape[1], block_table, lengths)
+    if options["window"] is not None and (left := options["window"][0]) is not None:
+        unseen = lengths.long() - cu_seqlens_q.diff().clamp(min=0) - left
+        step = step._replace(leftpad=unseen.clamp(min=0))
     cache = Cache(
         query_starts=cu_seqlens_q.long().contiguous(),
         max_queries=None if max_seqlen_q is None else checks.count("max_seqlen_q", max_seqlen_q, 0),
@@ -156,6 +163,7 @@ def _attend_to_pages(
     query, key, value = q.transpose(0, 1)[None], k.transpose(1, 2), v.transpose(1, 2)
     problem = describe(query, key, value, **options, cache=cache)
     attend = partial(_step.attend, problem, step, ("block_table", "cu_seqlens_k"), with_lse)
-    output, *lse = (x[0] for x in refusing_gradients(attend, (q, k, v)))
+    inputs = q, k, v, problem.sinks, problem.alibi_slopes
+    output, *lse = (x[0] for x in refusing_gradients(attend, inputs))
     output = output.transpose(0, 1)
     return _arguments.with_attn_probs(output, lse[0]) if lse else output

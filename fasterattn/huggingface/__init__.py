@@ -5,5 +5,6 @@ from fasterattn._core import extras
 extras.require("transformers", "huggingface")
 
 from fasterattn.huggingface._adoption import register  # noqa: E402
+from fasterattn.huggingface._cache import Cache  # noqa: E402
 
-__all__ = ["register"]
+__all__ = ["Cache", "register"]

@@ -14,6 +14,7 @@ from fasterattn._core.settings import EXACT
 from fasterattn._functional.attention import attention
 from fasterattn.huggingface import _keywords, _packed, _packed_checks, _selected, _weights
 from fasterattn.huggingface._calls import NAME, running
+from fasterattn.huggingface._narrow import for_the_kernels
 from fasterattn.huggingface._places import place_of, settings_of
 
 
@@ -51,6 +52,7 @@ def attention_forward(
         _keywords.check_unused(module, others, call)
     if call is None:
         _refuse_unseen_packing(module, cu_seq_lens_q, others.get("position_ids"), attention_mask)
+    key, value = for_the_kernels(key, query), for_the_kernels(value, query)
     mask, bias = attention_mask, position_bias
     if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
         checks.check_tensor("attention_mask", mask)

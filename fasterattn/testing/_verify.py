@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fasterattn._core.problem import Problem, Role, fields_with, score_dtype
+from fasterattn._core.quantised import with_wide_operands
 from fasterattn._functional import routes
 from fasterattn._functional.attention import attention, varlen_attention
 from fasterattn._functional.normalise import Packing, describe
@@ -73,15 +74,15 @@ def compare(
 
     With `top_k`, rows whose k-th and next scores are within rounding are left out, unless the
     caller says that the inputs give `exact_scores`. `cu_seqlens=(q, k)` tests a packed batch,
-    and `cache`, a `Cache`, a KV cache.
+    and `cache`, a `Cache`, a KV cache. Narrow keys or values need `gradients=False`.
     A call with no `return_lse` takes other routes: one with `gradients`, and one without.
     """
     given = {"query": query, "key": key, "value": value, **options}
     for name in _DIFFERENTIABLE:
         if given.get(name) is not None:
             given[name] = given[name].detach().requires_grad_(gradients)
-    wide = _cast(given, torch.float64)
     ours = _seeded(lambda: _run(backend, given, return_lse))
+    wide = _cast(given, torch.float64)
     problem, wide_problem = _seeded(lambda: _describe(given)), _seeded(lambda: _describe(wide))
     scores = reference.scores(wide_problem).detach()
     kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
@@ -189,7 +190,7 @@ def _describe(given: dict[str, Any]) -> Problem:
     options = {name: option for name, option in given.items() if name != "backend"}
     if "cu_seqlens" in options:
         options["packing"] = Packing(*options.pop("cu_seqlens"))
-    return reference.without_cache(describe(**options))
+    return reference.without_cache(with_wide_operands(describe(**options)))
 
 
 def plain_attention(problem: Problem, kept: Tensor) -> tuple[Tensor, Tensor]:

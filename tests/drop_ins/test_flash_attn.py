@@ -1,6 +1,7 @@
 """FlashAttention's functions, but for KV caches, against what it documents."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -271,3 +272,24 @@ def test_unpadding_is_a_part_of_the_graph(tool):
     for mask in masks:
         outputs = traced(x, mask), Unpadding()(x, mask)
         torch.testing.assert_close(*[(y, *torch.autograd.grad(y.sum(), x)) for y in outputs])
+
+
+def test_every_function_takes_sinks():
+    qkv, sinks, starts = torch.randn(1, 9, 3, 2, 8), torch.randn(2), offsets(9)
+    (q, k, v), kv, bounds = qkv.unbind(2), qkv[:, :, 1:], (starts, starts, 9, 9)
+    expected = fasterattn.attention(*qkv.permute(2, 0, 3, 1, 4), sinks=sinks).transpose(1, 2)
+    pages = torch.cat([kv, kv], 1).unbind(2)
+    for function, arguments in (
+        (flash_attn.flash_attn_func, (q, k, v)),
+        (flash_attn.flash_attn_kvpacked_func, (q, kv)),
+        (flash_attn.flash_attn_qkvpacked_func, (qkv,)),
+        (flash_attn.flash_attn_with_kvcache, (q, k, v)),
+        (flash_attn.flash_attn_varlen_func, (q[0], k[0], v[0], *bounds)),
+        (
+            partial(flash_attn.flash_attn_varlen_func, block_table=starts[:1, None]),
+            (q[0], *pages, *bounds),
+        ),
+        (flash_attn.flash_attn_varlen_kvpacked_func, (q[0], kv[0], *bounds)),
+        (flash_attn.flash_attn_varlen_qkvpacked_func, (qkv[0], starts, 9)),
+    ):
+        torch.testing.assert_close(function(*arguments, sinks=sinks).view_as(expected), expected)

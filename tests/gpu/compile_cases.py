@@ -12,6 +12,7 @@ from stand_in_driver import StandInDriver, interior_loop, resources
 
 from fasterattn import SparseMask
 from fasterattn._core.cache_step import Step
+from fasterattn._core.quantised import stored_as
 from fasterattn._functional.normalise import Cache, describe
 from fasterattn.kernels import attention, cache_step
 from fasterattn.kernels.arguments import Spec
@@ -79,7 +80,8 @@ OPTIONS = {
 
 def run(case, length=1024):
     """Launches the kernels of `options/dtype/head size`, on tensors that are never touched."""
-    name, dtype, head_size = case.split("/")
+    name, dtypes, head_size = case.split("/")
+    dtype, _, stored = dtypes.partition("+")  # the second is that of a narrower cache
     options, decoding = OPTIONS[name](length), name.startswith("decode")
     batch = 1 if "cu_seqlens" in options else 2
     query = torch.empty(batch, 4, length, int(head_size), dtype=getattr(torch, dtype))
@@ -90,6 +92,7 @@ def run(case, length=1024):
     if "cache" in options:
         entries = options["cache"].page_table.shape[1]
         pages = query.new_empty(2 * entries, length // entries, 2, query.shape[3]).transpose(1, 2)
+        pages = stored_as(pages.transpose(1, 2), getattr(torch, stored or dtype)).transpose(1, 2)
         if name == "decode_step":
             prepare_step(query.transpose(1, 2), pages.transpose(1, 2), *options["cache"][:2])
         else:

@@ -122,6 +122,13 @@ def test_pages_are_prefetched_and_spill_nothing_on_sm_90():
         assert (kernel["spilled"], kernel["blocking_loads"]) == (0, 0), kernel
 
 
+@pytest.mark.parametrize("chip", ["sm_86", "sm_90", "gfx942"])
+def test_a_narrow_cache_spills_nothing_in_decoding(chip):
+    cases = "decode_paged/bfloat16+uint8/128:_attend", "decode_paged/float32+bfloat16/64:_attend"
+    kernels = compiled(chip, *cases, "decode_step/bfloat16+uint8/128")
+    assert [kernel for kernel in kernels if kernel["spilled"] > MOST_SPILLED[chip]] == []
+
+
 def test_a_new_length_compiles_nothing():
     lengths = (1024, 17, 1001, 4097)
     cases = [f"{name}/bfloat16/128/{n}" for name in ("causal", "decode") for n in lengths]

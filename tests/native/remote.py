@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from fasterattn._core.extension import extension
+from fasterattn._core.problem import STEP_BYTES
 from fasterattn.backends import cpu
 
 DTYPES = [
@@ -24,6 +25,7 @@ DTYPES = [
     torch.float64,
     torch.int32,
     torch.int64,
+    torch.uint8,
 ]
 TENSORS = ["query", "key", "value", "mask", "bias", "sinks", "alibi_slopes", "tile_offsets"]
 TENSORS += ["tile_columns", "tile_kinds", "tile_patterns", "query_starts", "key_starts", "indices"]
@@ -122,6 +124,7 @@ def encode(tensor, is_result):
         data = ctypes.string_at(tensor.data_ptr(), extent(tensor))
         for axis, stride in enumerate(tensor.stride()):
             strides[axis] = 0 if sizes[axis] == 1 else stride * tensor.element_size()
+    sizes[3] -= STEP_BYTES * (DTYPES[dtype] is torch.uint8)
     return struct.pack("11q", dtype, is_result, len(data), *sizes, *strides) + data
 
 

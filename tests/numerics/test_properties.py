@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support.inputs import DTYPES, offsets, operands, some_indices, with_gaps
 
 from fasterattn import SparseMask
+from fasterattn._core.quantised import stored_as, widens_to
 from fasterattn.backends import reference
 from fasterattn.testing import _verify
 
@@ -72,6 +73,7 @@ def structures(draw, target):
         "sinks": draw(st.booleans()),
         "dropout_p": draw(st.sampled_from([0.0, 0.0, 0.1, 0.7])),
         "seed": draw(st.integers(0, 2**31)),
+        "stored": draw(maybe(maybe(st.tuples(*[st.sampled_from([*DTYPES[:3], torch.uint8])] * 2)))),
     }
     if draw(st.integers(0, 4)) == 4:
         pairs = st.tuples(lengths(most // 2), lengths(most // 2))
@@ -135,6 +137,14 @@ def fill_in(plan):
     for (name, operand), layout in zip(operands.items(), plan["layouts"], strict=True):
         given[name] = LAYOUTS[layout](operand.to(plan["dtype"]))
 
+    for name, dtype in zip(("key", "value"), plan["stored"] or (), strict=False):
+        if widens_to(dtype, plan["dtype"]):
+            # A largest element of 127 / 8 gives rows whose codes stand for their numbers exactly.
+            given[name] = given[name].clone()
+            given[name][..., 0] = 127 / 8 if exact else given[name][..., 0]
+            given[name] = LAYOUTS[plan["layouts"][1]](stored_as(given[name], dtype))
+            given["gradients"] = False
+
     def shape_of(axes):
         return [
             n if full else 1 for n, full in zip((batch, heads, queries, keys), axes, strict=True)
@@ -172,7 +182,9 @@ def fill_in(plan):
 
 def may_be_luck(found, arguments):
     """Whether only a few roundings decide the error. That of one score scales whole rows."""
-    given = {n: x for n, x in arguments.items() if n not in ("through_lse", "exact_scores")}
+    given = {
+        n: x for n, x in arguments.items() if n not in ("through_lse", "exact_scores", "gradients")
+    }
     visible_scores = int((reference.scores(_verify._describe(given)) != -math.inf).sum())
     return math.isfinite(found.error) and min(found.large_elements, visible_scores) <= FEW_ELEMENTS
 

@@ -9,6 +9,8 @@ from torch.nn import functional
 from fasterattn._core import checks
 from fasterattn._core.torch_internals import assert_on_device
 
+__all__ = ["index_first_axis", "pad_input", "unpad_input"]
+
 
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
@@ -51,6 +53,15 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
     batch, seqlen = checks.integer("batch", batch, 0), checks.integer("seqlen", seqlen, 0)
     padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
     return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """`input[indices]`, for the places that `unpad_input` gives."""
+    checks.check_tensor("input", input)
+    checks.check_integers("indices", indices, input.device)
+    if indices.dim() != 1:
+        raise ValueError(f"indices has shape {list(indices.shape)}, expected [tokens]")
+    return input.index_select(0, indices)
 
 
 def _marked(name: str, mask: Any, hidden_states: Tensor) -> Tensor:

@@ -1,0 +1,3 @@
+"""What FlashAttention keeps under this name."""
+
+from fasterattn.flash_attn.layers import rotary as rotary
