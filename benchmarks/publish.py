@@ -10,7 +10,7 @@ from pathlib import Path
 
 import fasterattn
 from fasterattn._bench.case import OURS
-from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT
+from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT, OWN_FLOAT32
 from fasterattn._bench.report import (
     Result,
     best_peer,
@@ -31,8 +31,10 @@ PAGES = (
     "docs/choosing-k.md",
     "docs/precision.md",
     "docs/padding.md",
+    "docs/kv-cache.md",
     "docs/appendix/benchmarks.md",
 )
+_RATES = "bytes_per_second", "bandwidth"
 HEADLINES = (
     "dense-forward-4x12x512x64",
     "causal-forward-4x12x512x64",
@@ -199,6 +201,28 @@ def unpadded_headlines(cases: dict[str, Group]) -> list[Row]:
     return rows
 
 
+def cache_headlines(cases: dict[str, Group]) -> list[Row]:
+    return [
+        identity(group)
+        | {"GB/s, of the machine's": " of ".join(f"{group[0][x] / 1e9:.0f}" for x in _RATES)}
+        | {f"vs {peer}": against(group, peer) for peer in (OWN_FLOAT32, "sdpa-folded", "onnxruntime")}
+        for group in cases.values()
+        if group[0]["suite"] == "caches"
+    ]
+
+
+def cache_model_headlines(cases: dict[str, Group]) -> list[Row]:
+    return [
+        {
+            "Case": group[0]["family"],
+            "vs SDPA with `DynamicCache`": against(group, "sdpa"),
+            "KL": f"{group[0]['error']:.0e}",
+        }
+        for group in cases.values()
+        if group[0]["suite"] == "cache-models"
+    ]
+
+
 def losses(cases: dict[str, Group]) -> list[Row]:
     """`core` is left to `mkl`, which has its cases with stronger peers."""
     return [
@@ -214,6 +238,8 @@ SELECTIONS = {
     "precision-headlines": precision_headlines,
     "model-headlines": model_headlines,
     "unpadded-headlines": unpadded_headlines,
+    "cache-headlines": cache_headlines,
+    "cache-model-headlines": cache_model_headlines,
     "losses": losses,
 }
 

@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "plan/guard.h"  // whose `scale_guard` is an entry point too
+// `scale_guard` and `quantise` are entry points too.
+#include "plan/guard.h"
+#include "plan/quantise.h"
 #include "problem.h"
 
 namespace fasterattn {

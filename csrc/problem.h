@@ -24,8 +24,8 @@ constexpr Index fewest_screened_keys(Index top_k) { return 12 * (top_k > 32 ? to
 // Steps and scales between these keep every product clear of overflow and of flushing to zero.
 constexpr bool is_moderate(double size) { return size >= 0x1p-30 && size <= 0x1p30; }
 
-// A row of kCodes is signed bytes, and then the float32 step that they count, in kStepBytes that the
-// view's size leaves out. Only keys and values may be so, and only in a forward pass.
+// A row of kCodes is signed bytes, and then the float32 step that they count, in kStepBytes that
+// the view's size leaves out. Only keys and values may be so, and only in a forward pass.
 enum class Dtype { kBool, kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64, kCodes };
 constexpr Index kStepBytes = sizeof(float);
 
@@ -70,11 +70,11 @@ struct CachedKeys {
 };
 
 struct Problem {
-  View query;         // [B, H, L, E]
-  View key, value;    // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features; perhaps narrower
-  View mask, bias;    // broadcast to [B, H, L, S]
-  View sinks;         // [H]
-  View alibi_slopes;  // [H, sequences or 1]
+  View query;       // [B, H, L, E]
+  View key, value;  // [B, Hkv, S, E] and [B, Hkv, S, Ev], with adjacent features; perhaps narrower
+  View mask, bias;  // broadcast to [B, H, L, S]
+  View sinks;       // [H]
+  View alibi_slopes;                                           // [H, sequences or 1]
   View tile_offsets, tile_columns, tile_kinds, tile_patterns;  // a SparseMask
   View query_starts, key_starts;                               // packed sequences
   View indices;  // [B, H or a divisor of it, L, n]; absent if n is 0

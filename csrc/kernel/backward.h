@@ -40,7 +40,8 @@ class BackwardWorker {
     if (problem_.top_k) drop_saved_strips(block);
     for (int s = 0; s < block.count; ++s) strips_[s].started = false;
     walk_tiles(
-        problem_, visibility_, block, [&](const Strip& strip, Index column) { enter(strip, column); },
+        problem_, visibility_, block,
+        [&](const Strip& strip, Index column) { enter(strip, column); },
         [&](int s, const VisibleTile& tile, TileBits& bits) {
           visit(block.strips[s], started(block, s), tile, bits);
         },

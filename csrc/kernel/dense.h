@@ -53,7 +53,9 @@ class DenseWorker {
     Block block;
     schedule_.describe(task, block);
     const bool whole = !schedule_.splits_keys();
-    const auto softmax = [&](int s) { return softmaxes_.nth(whole ? s : task * shape_.strips + s, shape_.rows); };
+    const auto softmax = [&](int s) {
+      return softmaxes_.nth(whole ? s : task * shape_.strips + s, shape_.rows);
+    };
     products_.start(block);
     for (int s = 0; s < block.count; ++s) {
       softmax(s).reset(block.strips[s].rows(), problem_.value_features());
@@ -92,7 +94,12 @@ class DenseWorker {
  private:
   // Threads take runs of tasks, so the next one is likely to be this worker's.
   void prefetch_past(const Strip& entered, Index column, const Block& block, Index task) {
-    if (!prefetcher_.worthwhile() || products_.fetches_as_it_goes()) return;
+    if (!prefetcher_.worthwhile()) return;
+    if (products_.fetches_as_it_goes()) {
+      if (&entered != block.strips) return;
+      prefetcher_.next_keys.start(problem_.key, entered, block.count, column + 1);
+      return prefetcher_.next_values.start(problem_.value, entered, block.count, column + 1);
+    }
     const auto request_tile = [&](const Strip& strip, Index tile_column) {
       prefetcher_.request_keys(problem_.key, strip, tile_column);
       prefetcher_.request_keys(problem_.value, strip, tile_column);
@@ -132,9 +139,9 @@ void dense_forward(const Problem& problem, const Results& results, const Visibil
   const int threads = useful_threads(problem);
   const int strips = schedule.shape().strips, rows = schedule.shape().rows;
   Scratch scratch;
-  const RunningSoftmax pieces = schedule.splits_keys()
-                                    ? RunningSoftmax::take(scratch, schedule.tasks() * strips, rows, width)
-                                    : RunningSoftmax{};
+  const RunningSoftmax pieces =
+      schedule.splits_keys() ? RunningSoftmax::take(scratch, schedule.tasks() * strips, rows, width)
+                             : RunningSoftmax{};
   run_tasks(threads, schedule.tasks(), [&] {
     return DenseWorker<Products>(problem, results, visibility, schedule, pieces, for_products...);
   });

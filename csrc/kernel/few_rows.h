@@ -18,13 +18,17 @@ constexpr int kMostChains = kProductRows * kProductVectors >= 20 ? 16 : 8;
 template <int kRows>
 constexpr int kChainsEach = std::min(8, kMostChains / (kRows > 2 ? 4 : kRows));
 
+// Each loop fetches as much of the next tile as it reads of this one, so many bytes at a time.
+// Longer bursts stall it, above all where a token's heads lie side by side.
+constexpr int kBytesAtOnce = 4 * kCacheLine;
+
 // result[r][j] = scale * dot(rows[r], key j). A code's step multiplies the sum, not each term.
 template <class T, int kRows>
 void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Real scale,
-                  Matrix result, bool fetch) {
-  constexpr Index kKeysAhead = 16;
+                  Matrix result, Stream& next) {
   constexpr int kKeys = std::min(kLanes, kChainsEach<kRows>);
-  const KeyRows keys = tile.keys(), used_next = tile.used_next();
+  const KeyRows keys = tile.keys();
+  const Index lines = ceil_div(kKeys * row_bytes(keys.dtype, keys.width), kCacheLine);
   const std::uint64_t seen = bits.any_of(0, kRows);
   for (Index first = 0; first < keys.count; first += kLanes) {
     if (!(seen >> first & keys_before(kLanes))) continue;
@@ -39,26 +43,29 @@ void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Rea
       }
       Vec chains[kKeys][kRows] = {};
       const auto step = [&](Index at, Index count) {
+        Vec key[kKeys];
         FASTERATTN_UNROLL
-        for (int n = 0; n < kKeys; ++n) {
-          const Vec key = load(each[n] + at, count);
+        for (int n = 0; n < kKeys; ++n) key[n] = load(each[n] + at, count);
+        FASTERATTN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vec query = in_register(load(rows[r] + at));
           FASTERATTN_UNROLL
-          for (int r = 0; r < kRows; ++r)
-            chains[n][r] = multiply_add(load(rows[r] + at), key, chains[n][r]);
+          for (int n = 0; n < kKeys; ++n) chains[n][r] = multiply_add(query, key[n], chains[n][r]);
         }
       };
       Index at = 0;
+      constexpr int kRun = std::max<int>(kLanes, kBytesAtOnce / (kKeys * sizeof(T)));  // features
+      for (; at + kRun <= keys.width; at += kRun) {
+        next.fetch(kRun * kKeys * sizeof(T) / kCacheLine);
+        FASTERATTN_UNROLL
+        for (int n = 0; n < kRun; n += kLanes) step(at + n, kLanes);
+      }
+      next.fetch(lines - at * kKeys * sizeof(T) / kCacheLine);
       for (; at + kLanes <= keys.width; at += kLanes) step(at, kLanes);
       if (at < keys.width) step(at, keys.width - at);
       FASTERATTN_UNROLL
       for (int n = 0; n < kKeys * kRows; ++n)
         sums[n % kRows][lane + n / kRows] = chains[n / kRows][n % kRows];
-      // Two streams, each in order, are what memory serves fastest.
-      for (Index key = first + lane; fetch && key < smaller(first + lane + kKeys, keys.count);
-           ++key) {
-        fetch_row(keys, key + kKeysAhead);
-        fetch_row(used_next, key);
-      }
     }
     FASTERATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -73,7 +80,7 @@ void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Rea
 // a row of them reaches only the results whose bit is set.
 template <class T, int kRows>
 void sum_in_place(Matrix weights, const KeyRows values, const TileBits& bits, Matrix result,
-                  const Real* factors) {
+                  const Real* factors, Stream& next) {
   const std::uint64_t seen = bits.any_of(0, kRows);
   const int first = seen ? lowest_bit(seen) : 0, end = seen ? past_highest_bit(seen) : 0;
   const T* each[kTile];
@@ -90,16 +97,22 @@ void sum_in_place(Matrix weights, const KeyRows values, const TileBits& bits, Ma
   }
   const auto add_panel = [&](Index at, auto vectors, Index lanes) {
     constexpr int kVectors = vectors;
+    constexpr int kRun =
+        std::clamp<int>(kBytesAtOnce / (kVectors * kLanes * sizeof(T)), 1, kTile);  // keys
     Vec sums[kRows][kVectors] = {};
-    for (int j = first; j < end; ++j) {
-      Vec value[kVectors];
-      FASTERATTN_UNROLL
-      for (int v = 0; v < kVectors; ++v) value[v] = load(each[j] + at + v * kLanes, lanes);
-      FASTERATTN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Vec weight = splat(weights[r][j]);
+    for (int run = first; run < end; run += kRun) {
+      next.fetch(kRun * kVectors * kLanes * sizeof(T) / kCacheLine + kIsCode<T>);
+      for (int j = run; j < smaller(run + kRun, end); ++j) {
+        Vec value[kVectors];
         FASTERATTN_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(weight, value[v], sums[r][v]);
+        for (int v = 0; v < kVectors; ++v) value[v] = load(each[j] + at + v * kLanes, lanes);
+        FASTERATTN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vec weight = splat(weights[r][j]);
+          FASTERATTN_UNROLL
+          for (int v = 0; v < kVectors; ++v)
+            sums[r][v] = multiply_add(weight, value[v], sums[r][v]);
+        }
       }
     }
     FASTERATTN_UNROLL

@@ -12,7 +12,7 @@ namespace {
 
 class FloatProducts {
  public:
-  static constexpr int kBlockStretch = 1;  // of the bytes that a block may take
+  static constexpr int kBlockStretch = 1;       // of the bytes that a block may take
   static constexpr bool kMixesKeyHeads = true;  // in one block
 
   FloatProducts(const Problem& problem, BlockShape shape, Scratch& scratch, Prefetcher& prefetcher)
@@ -36,7 +36,7 @@ class FloatProducts {
   // `first` is the first of the block's strips that read this column's keys.
   void enter(const Block& block, const Strip& first, Index column) {
     const KeyRows values = tile_rows(problem_.value, first, column);
-    scorer_.enter(first, column, values);
+    scorer_.enter(first, column);
     values_.load(values, block.count == 1 && first.rows() <= kProductRows);
   }
 
@@ -63,7 +63,7 @@ class FloatProducts {
       return with_stored_type(problem_.value.dtype, [&](auto element) {
         with_constant<kFewRows>(bits.count, [&](auto rows) {
           sum_in_place<decltype(element), rows()>(weights_, values_.stored(), bits, softmax.sums,
-                                                  rescale);
+                                                  rescale, prefetcher_.next_values);
         });
       });
     }

@@ -197,20 +197,17 @@ class DottedTile {
   DottedTile(Scratch& scratch, Index width)
       : transposed_(scratch.take<Real>(padded(width) / kPack * kTile)) {}
 
-  // For a sequence with few rows the keys are read where they are, and `used_next` is fetched
-  // meanwhile.
+  // For a sequence with few rows the keys are read where they are.
   void load(const Problem& problem, const Sequence& sequence, const KeyRows& keys,
-            const KeyRows& used_next = {}, bool interleaved = false) {
+            bool interleaved = false) {
     keys_ = keys;
     interleaved_ = interleaved;
-    used_next_ = used_next;
     in_place_ = has_few_rows(problem, sequence) && !kPaired;
     longest_chain_ = longest_chain_for(sequence, keys.width, keys.dtype);
     ready_ = false;
   }
 
   const KeyRows& keys() const { return keys_; }
-  const KeyRows& used_next() const { return used_next_; }
   bool in_place() const { return in_place_; }
   bool interleaved() const { return interleaved_; }
   Index longest_chain() const { return longest_chain_; }  // of multiply-adds, in one dot product
@@ -228,7 +225,7 @@ class DottedTile {
 
  private:
   Real* transposed_;
-  KeyRows keys_{}, used_next_{};
+  KeyRows keys_{};
   Index longest_chain_ = 0;
   bool in_place_ = false, interleaved_ = false, ready_ = false;
 };

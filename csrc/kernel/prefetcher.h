@@ -30,6 +30,40 @@ FASTERATTN_INLINE void fetch_row(const KeyRows& rows, Index key) {
   }
 }
 
+// One tile of keys or values for some key heads, fetched in the order of memory by a loop that is
+// bound by it.
+class Stream {
+ public:
+  void start(const View& tensor, const Strip& first, Index heads, Index column) {
+    run_ = runs_ = 0;
+    address_ = end_ = 0;
+    if (column >= first.sequence.columns()) return;
+    rows_ = tile_rows(tensor, first, column);
+    run_bytes_ = (heads - 1) * tensor.stride[1] + row_bytes(rows_.dtype, rows_.width);
+    runs_ = rows_.count;
+    if (!rows_.offsets && rows_.stride == run_bytes_) run_bytes_ *= std::exchange(runs_, 1);
+  }
+
+  FASTERATTN_INLINE void fetch(Index lines) {
+    std::uintptr_t address = address_;
+    for (; lines > 0; --lines, address += kCacheLine) {
+      if (address >= end_) {
+        if (run_ == runs_) break;
+        address = reinterpret_cast<std::uintptr_t>(rows_.stored<char>(run_++));
+        end_ = address + run_bytes_;
+        address -= address % kCacheLine;
+      }
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
+    }
+    address_ = address;
+  }
+
+ private:
+  KeyRows rows_{};
+  Index run_ = 0, runs_ = 0, run_bytes_ = 0;
+  std::uintptr_t address_ = 0, end_ = 0;
+};
+
 class Prefetcher {
  public:
   explicit Prefetcher(const Problem& problem)
@@ -38,6 +72,8 @@ class Prefetcher {
                 (problem.heads() * problem.queries() + problem.key_heads() * problem.keys()) *
                 problem.features() * Index{sizeof(Real)} >
             kNearBytes) {}
+
+  Stream next_keys, next_values;  // for few_rows.h
 
   // Whether the operands may be beyond the second-level cache.
   bool worthwhile() const { return worthwhile_; }

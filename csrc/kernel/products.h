@@ -72,7 +72,7 @@ inline void dot_with_keys(Matrix rows, DottedTile& tile, const TileBits& bits, R
     return with_stored_type(tile.keys().dtype, [&](auto element) {
       with_constant<kFewRows>(bits.count, [&](auto count) {
         dot_in_place<decltype(element), count()>(rows, tile, bits, scale, result,
-                                                 prefetcher.worthwhile());
+                                                 prefetcher.next_keys);
       });
     });
   }

@@ -43,7 +43,11 @@ class StripScores {
         pass_.problem, pass_.visibility, block_,
         [&](const Strip&, Index column) {
           scorer_.enter(strip, column);
-          prefetcher_.request_keys(pass_.problem.key, strip, column + 1);
+          if (!scorer_.fetches_as_it_goes()) {
+            prefetcher_.request_keys(pass_.problem.key, strip, column + 1);
+          } else if (prefetcher_.worthwhile()) {
+            prefetcher_.next_keys.start(pass_.problem.key, strip, 1, column + 1);
+          }
         },
         [&](int, const VisibleTile& tile, const TileBits& bits) {
           scorer_.score(strip, queries_, tile, bits,

@@ -76,13 +76,13 @@ class Scorer {
   Scorer(const Problem& problem, Scratch& scratch, Prefetcher& prefetcher)
       : problem_(problem), prefetcher_(prefetcher), keys_(scratch, problem.features()) {}
 
-  // Makes the keys of `column` the ones to score against. The caller will read `values` next.
-  void enter(const Strip& strip, Index column, const KeyRows& values = {}) {
-    keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column), values,
+  // Makes the keys of `column` the ones to score against.
+  void enter(const Strip& strip, Index column) {
+    keys_.load(problem_, strip.sequence, tile_rows(problem_.key, strip, column),
                has_interleaved_chains(problem_, strip.sequence));
   }
 
-  // If so, the next column's keys and values need no prefetching.
+  // If so, the products fetch the prefetcher's streams, and not its queue.
   bool fetches_as_it_goes() const { return keys_.in_place(); }
 
   // Fills kTile columns of `scores`, with -inf for hidden keys. Under a softcap,

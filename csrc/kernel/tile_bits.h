@@ -93,8 +93,9 @@ struct EveryTile {
   bool operator()(int, const VisibleTile&) const { return true; }
 };
 
-// Column by column, calls `visit(s, tile, bits)` for each strip s of the block that sees any of that
-// column's keys, then `leave(column)`. `enter(strip, column)` comes before the first strip of each key head. A tile counts only if `is_wanted(s, tile)`.
+// Column by column, calls `visit(s, tile, bits)` for each strip s of the block that sees any of
+// that column's keys, then `leave(column)`. `enter(strip, column)` comes before the first strip of
+// each key head. A tile counts only if `is_wanted(s, tile)`.
 template <class Enter, class Visit, class Leave, class IsWanted = EveryTile>
 void walk_tiles(const Problem& problem, const Visibility& visibility, const Block& block,
                 const Enter& enter, const Visit& visit, const Leave& leave,

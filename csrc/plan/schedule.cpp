@@ -83,7 +83,8 @@ ForwardSchedule::Cut ForwardSchedule::cut(Index queries, Index keys) const {
 
 int ForwardSchedule::heads_to_mix() const {
   const View& key = problem_.key;
-  if (!may_split_keys_ || common_cut_.strips.count() != 1 || key.stride[1] >= key.stride[2]) return 1;
+  if (!may_split_keys_ || common_cut_.strips.count() != 1 || key.stride[1] >= key.stride[2])
+    return 1;
   const Index heads = problem_.key_heads(), threads = useful_threads(problem_);
   const Index ranges = sequence_count(problem_) * common_cut_.pieces;
   const Index wanted = threads == 1 ? 1 : ceil_div(kTasksPerThread / 2 * threads, ranges);
@@ -98,8 +99,7 @@ ForwardSchedule::Cut ForwardSchedule::cut_of(Index index) const {
 
 ForwardSchedule::Pieces ForwardSchedule::pieces_of(Index sequence, Index key_head) const {
   const Index count = cut_of(sequence).pieces;
-  const Index first =
-      first_tasks_ ? first_tasks_[sequence] : sequence * head_runs_ * count;
+  const Index first = first_tasks_ ? first_tasks_[sequence] : sequence * head_runs_ * count;
   return {first + key_head / heads_each_ * count, count, static_cast<int>(key_head % heads_each_)};
 }
 
@@ -120,7 +120,8 @@ void ForwardSchedule::describe(Index task, Block& block) const {
   block.count = static_cast<int>(std::min<Index>(shape_.strips, strips.count() - first_strip));
   for (int s = 0; s < block.count; ++s)
     block.strips[s] = strips.at(sequence, key_head, first_strip + s);
-  for (Index head = key_head + 1; head < std::min(key_head + heads_each_, problem_.key_heads()); ++head) {
+  for (Index head = key_head + 1; head < std::min(key_head + heads_each_, problem_.key_heads());
+       ++head) {
     block.strips[block.count++] = strips.at(sequence, head, 0);
   }
   block.columns = {first_column, std::min(first_column + piece_columns, sequence.columns()), 1};

@@ -97,6 +97,12 @@ void run_backward(const py::tuple& fields, py::handle output, py::handle statist
   backward(problem, results, gradients);
 }
 
+void run_quantise(py::handle rows, py::handle codes) {
+  const View from = view_of(rows), to = view_of(codes);
+  py::gil_scoped_release unlocked;
+  quantise(from, to);
+}
+
 double run_saturate(py::handle like, int threads, Index steps) {
   return saturate(view_of(like).dtype, threads, steps);
 }
@@ -114,6 +120,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("top_k_indices", run_forward<top_k_indices>);
   module.def("weights", run_forward<weights>);
   module.def("backward", run_backward);
+  module.def("quantise", run_quantise);
   module.def("are_plain", are_plain);
   module.def("saturate", run_saturate);
   module.def("instruction_sets", instruction_sets);

@@ -64,7 +64,9 @@ std::optional<Problem> simple_problem(PyObject* const* given) {
   const View &q = problem.query, &k = problem.key, &v = problem.value;
   const bool fits =
       read_operand(given[kQuery], problem.query) && read_operand(given[kKey], problem.key) &&
-      read_operand(given[kValue], problem.value) && is_floating(q.dtype) && widens_to(k.dtype, q.dtype) && widens_to(v.dtype, q.dtype) && std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
+      read_operand(given[kValue], problem.value) && is_floating(q.dtype) &&
+      widens_to(k.dtype, q.dtype) && widens_to(v.dtype, q.dtype) &&
+      std::equal(k.size, k.size + 4, v.size) && k.size[0] == q.size[0] &&
       q.size[1] % k.size[1] == 0 && k.size[3] == q.size[3] &&
       read_per_score(given[kMask], problem, problem.mask) &&
       read_per_score(given[kBias], problem, problem.bias) &&

@@ -50,7 +50,7 @@ std::optional<Dtype> dtype_of(const dlpack::Tensor& tensor) {
       {dlpack::kFloat, Dtype::kFloat32}, {dlpack::kBFloat, Dtype::kBFloat16},
       {dlpack::kFloat, Dtype::kFloat16}, {dlpack::kFloat, Dtype::kFloat64},
       {dlpack::kBool, Dtype::kBool},     {dlpack::kInt, Dtype::kInt32},
-      {dlpack::kInt, Dtype::kInt64}, {dlpack::kUnsigned, Dtype::kCodes}};
+      {dlpack::kInt, Dtype::kInt64},     {dlpack::kUnsigned, Dtype::kCodes}};
   for (const auto& [kind, dtype] : kKnown) {
     if (kind == tensor.kind && 8 * bytes_of(dtype) == tensor.bits) return dtype;
   }
@@ -73,7 +73,8 @@ const char* read_view(py::handle tensor, View& view, int& rank) {
   std::copy_n(given.sizes, rank, view.size);
   const bool is_empty = std::count(view.size, view.size + rank, 0);
   if (view.dtype == Dtype::kCodes) {
-    if (rank < 4 || view.size[3] < kStepBytes) return "the kernels take uint8 only as quantised rows";
+    if (rank < 4 || view.size[3] < kStepBytes)
+      return "the kernels take uint8 only as quantised rows";
     view.size[3] -= kStepBytes;
   }
   if (is_empty) return nullptr;

@@ -62,7 +62,7 @@ class RoundedKeys {
     if (extent.step != 0) return extent;
     const KeyRows keys = tile_rows(key_, strip, column);
     with_stored_type(keys.dtype,
-                      [&](auto element) { transpose_keys<decltype(element)>(keys, transposed_); });
+                     [&](auto element) { transpose_keys<decltype(element)>(keys, transposed_); });
     for (int first = 0; first < kTile; first += kLanes) {
       // Past the last key, any will do.
       const Matrix from = from_key(transposed_, keys.width, first < keys.count ? first : 0);

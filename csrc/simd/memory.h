@@ -16,8 +16,8 @@ constexpr bool kIsCode = std::is_same_v<T, Code>;
 
 // A vector's worth of T, as it lies in memory.
 template <class T>
-using Stored = Lanes<
-    std::conditional_t<sizeof(T) == 2, std::uint16_t, std::conditional_t<kIsCode<T>, std::int8_t, T>>>;
+using Stored = Lanes<std::conditional_t<sizeof(T) == 2, std::uint16_t,
+                                        std::conditional_t<kIsCode<T>, std::int8_t, T>>>;
 
 template <class T>
 FASTERATTN_INLINE Vec decode(const Stored<T>& stored) {

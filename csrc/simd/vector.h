@@ -19,6 +19,14 @@ FASTERATTN_INLINE int count_bits(std::uint64_t bits) { return __builtin_popcount
 FASTERATTN_INLINE int lowest_bit(std::uint64_t bits) { return __builtin_ctzll(bits); }
 FASTERATTN_INLINE int past_highest_bit(std::uint64_t bits) { return 64 - __builtin_clzll(bits); }
 
+// On x86, a compiler would otherwise load it again for each multiply-add that uses it.
+FASTERATTN_INLINE Vec in_register(Vec x) {
+#if defined(FASTERATTN_AVX2) || defined(FASTERATTN_AVX512)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 FASTERATTN_INLINE Vec magnitude(Vec x) {
   return bit_cast<Vec>(bit_cast<Integers>(x) & std::numeric_limits<Integer>::max());
 }

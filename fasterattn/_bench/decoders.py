@@ -35,7 +35,7 @@ class DecoderCase(ModelCase):
         ids = story_tokens(self.model, self.shape[0], self.key_count).to(device)
         short = ids[:, :_CHECKED_TOKENS]
         cache = self._filled(_empty_cache(model), model) if self.new_tokens else None
-        keyword = _cache_keyword(model)
+        keyword = cache_keyword(model)
 
         def checked(model: Any, _: torch.dtype) -> Tensor:
             """The logits of a short prefill, and of one step after it."""
@@ -68,7 +68,7 @@ class DecoderCase(ModelCase):
 
     @torch.no_grad()
     def _steps(self, model: Any, ids: Tensor, cache: Any) -> Tensor:
-        token, held = ids[:, :1], {_cache_keyword(model): cache}
+        token, held = ids[:, :1], {cache_keyword(model): cache}
         for _step in range(self.new_tokens):
             token = model(token, **held).logits.argmax(-1)
         cache.crop(-self.new_tokens)
@@ -103,8 +103,8 @@ class DecoderCase(ModelCase):
 
 @dataclass(frozen=True)
 class OwnCacheCase(DecoderCase):
-    """Steps on our `Cache`. Its error is the mean KL divergence from the model on its own cache, over
-    the tokens of the story, before that repeats."""
+    """Steps on our `Cache`. Its error is the mean KL divergence from the model on its own cache,
+    over the tokens of the story, before that repeats."""
 
     stored: torch.dtype | None = None
     most_divergence: float = 2e-3
@@ -114,7 +114,7 @@ class OwnCacheCase(DecoderCase):
 
         model = load(self.kind, self.model, self.dtype).to(device)
         ours, ids = converted_copy(model), story_tokens(self.model, self.shape[0], self.key_count)
-        ids, keyword = ids.to(device), _cache_keyword(model)
+        ids, keyword = ids.to(device), cache_keyword(model)
 
         @torch.no_grad()
         def check() -> dict[str, float]:
@@ -172,7 +172,7 @@ def _empty_cache(model: Any) -> Any:
     return DynamicCache(config=model.config)
 
 
-def _cache_keyword(model: Any) -> str:
+def cache_keyword(model: Any) -> str:
     """The supported releases of transformers differ in it."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
@@ -185,5 +185,5 @@ def _keys_and_values(
     model = converted_copy(load(_KIND, name).to(device))
     ids, cache = story_tokens(name, batch, length).to(device), _empty_cache(model)
     with torch.no_grad():
-        model(ids, **{_cache_keyword(model): cache}, logits_to_keep=1)
+        model(ids, **{cache_keyword(model): cache}, logits_to_keep=1)
     return [(layer.keys, layer.values) for layer in cache.layers]

@@ -36,8 +36,8 @@ def onnxruntime(query: Tensor, key: Tensor, value: Tensor, options: Options) -> 
 
 
 def onnxruntime_decoding(query: Tensor, key: Tensor, value: Tensor) -> Call:
-    """Its GroupQueryAttention operator, for one query on float32 keys `[B, Hkv, S, E]`. That appends
-    in place, so it is given the last key again."""
+    """Its GroupQueryAttention operator, for one query on float32 keys `[B, Hkv, S, E]`. That
+    appends in place, so it is given the last key again."""
     from onnx import TensorProto, helper
 
     batch, heads, _, _ = query.shape

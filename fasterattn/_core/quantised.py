@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
+from fasterattn._core.eager import is_readable
 from fasterattn._core.errors import ArgumentTypeError, ArgumentValueError
+from fasterattn._core.extension import extension
 from fasterattn._core.fx import leaf
 from fasterattn._core.problem import STEP_BYTES, Problem
 
@@ -28,6 +30,24 @@ def quantize(x: Tensor) -> Tensor:
     checks.check_floating("x", x)
     if x.dim() == 0 or x.shape[-1] == 0:
         raise ArgumentValueError("x", f"has shape {list(x.shape)}, expected [..., features]")
+    return _in_one_pass(x) if is_readable(x) else _in_pytorch(x)
+
+
+def _in_one_pass(x: Tensor) -> Tensor:
+    """A step of decoding would spend longer on starting PyTorch's operators than on attention."""
+    if x.dim() != 4:
+        return _in_one_pass(x.reshape(1, 1, -1, x.shape[-1])).view(
+            *x.shape[:-1], x.shape[-1] + STEP_BYTES
+        )
+    if x.dtype is not torch.float32 or x.stride(3) != 1:
+        x = x.detach().float().contiguous()
+    batch, heads, rows, features = x.shape
+    codes = x.new_empty(batch, heads, rows, features + STEP_BYTES, dtype=torch.uint8)
+    extension.quantise(x, codes)
+    return codes
+
+
+def _in_pytorch(x: Tensor) -> Tensor:
     x = x.detach().float()
     largest = x.abs().amax(-1, keepdim=True)
     step = (largest * (1 / LARGEST_CODE)).clamp_(max=LARGEST_STEP)

@@ -14,7 +14,7 @@ from fasterattn._bench.case import OURS
 from fasterattn._bench.models import converted_copy
 from fasterattn._bench.timers import timer_for
 from fasterattn._core.settings import EXACT, Settings
-from fasterattn.cli import _modes, _scores
+from fasterattn.cli import _caches, _modes, _scores
 from fasterattn.cli._report import Report, Result
 from fasterattn.cli._request import Request
 from fasterattn.cli._task import Task
@@ -29,24 +29,29 @@ class _Variant(NamedTuple):
     name: str
     settings: Settings
     model: Any
+    task: Task
     unpad: bool = False
+    cache: str | None = None
 
 
 def compare(
     request: Request, task: Task, tried: list[Settings], repeats: int, progress: Progress
 ) -> Report:
-    variants = [_Variant(f"own ({task.model.config._attn_implementation})", EXACT, task.model)]
-    variants += [_Variant(OURS, s, _converted(request, task.model, s)) for s in (EXACT, *tried)]
+    own = task.model
+    variants = [_Variant(f"own ({own.config._attn_implementation})", EXACT, own, task)]
+    variants += [_Variant(OURS, s, _converted(request, own, s), task) for s in (EXACT, *tried)]
     if request.unpad:
-        variants.insert(
-            2, _Variant(OURS, EXACT, _converted(request, task.model, EXACT, True), True)
-        )
+        variants.insert(2, _Variant(OURS, EXACT, _converted(request, own, EXACT, True), task, True))
+    for name, cached in _caches.tasks_by_cache(request, task).items():
+        variants.append(variants[1]._replace(task=cached, cache=name))
     report, sees_all_attention = _checked(request, task, variants, progress)
 
     timer = timer_for(request.device)
-    models = [variant.model.train(request.mode == "train") for variant in variants]
-    works = [functools.partial(_modes.run, request, task, model) for model in models]
-    if request.mode == "train":  # the checks, which warm up the other modes, had no dropout
+    is_training = request.mode == "train"
+    works = [
+        functools.partial(_modes.run, request, x.task, x.model.train(is_training)) for x in variants
+    ]
+    if is_training:  # the checks, which warm up the other modes, had no dropout
         for variant, work in zip(variants, works, strict=True):
             with _blaming(request, variant):
                 work()
@@ -87,13 +92,16 @@ def _checked(
     calls: list[Counter[str]] = []
     targets = _scores.at_real_tokens(task.targets, task.real)
     for variant in variants:
-        name, settings, model, unpad = variant
+        name, settings, model, task, unpad, cache = variant
         progress(
             f"checking {name}" + ("" if settings == EXACT else f" with {settings.as_keywords()}")
         )
         with _blaming(request, variant):
             with _counting_calls(model) as counts:
-                found, has_head = _scores.prediction(_modes.forward(task, model), task.real)
+                output = _modes.forward(task, model)
+            found, has_head = _scores.prediction(output, task.real)
+            cache_bytes = _caches.bytes_held(output) if request.mode == "generate" else None
+            del output
             calls.append(counts)
             if results and not (counts["ours"] or counts["module"]):
                 raise CommandError(
@@ -108,7 +116,8 @@ def _checked(
             _scores.agreement(found, own, targets) if has_head else None,
             _scores.perplexity(found, targets), precision=settings.precision,
             kl_divergence=_scores.kl_divergence(found, own, targets) if has_head else None,
-            least_cosine=None if has_head else _scores.least_cosine(found, own), unpad=unpad,
+            least_cosine=None if has_head else _scores.least_cosine(found, own),
+            unpad=unpad, cache=cache, cache_bytes=cache_bytes,
         )  # fmt: skip
         if request.mode == "generate":
             result = result._replace(same_tokens=int((made == own_made).sum()))

@@ -26,6 +26,11 @@ def print_report(report: Report) -> None:
     if report.mode == "generate":
         counts = (f"{_name(row)} {row.same_tokens}" for row in (dense, *approximate))
         print(f"Same tokens, of {own.same_tokens} generated: {', '.join(counts)}.")
+    if cached := [row for row in approximate if row.cache and row.cache_bytes and own.cache_bytes]:
+        sizes = (
+            f"{row.cache or 'own'} {(row.cache_bytes or 0) / 2**20:,.1f}" for row in (own, *cached)
+        )
+        print(f"MB in the cache after the prompt: {', '.join(sizes)}.")
     if report.mode == "train":
         errors = (f"{_name(row)} {row.gradient_error:.1e}" for row in (dense, *approximate))
         print(f"Relative gradient error, with dropout off: {', '.join(errors)}.")
@@ -49,7 +54,11 @@ def _table(report: Report) -> Table:
     for heading in headings + ["perplexity"] * (own.perplexity is not None):
         table.add_column(heading, justify="right", overflow="fold", no_wrap=heading == "time")
     for row in report.results:
-        cells = [_name(row), f"{row.seconds * 1e3:,.1f} ms", f"{row.speedup:.2f}x"]
+        cells = [
+            row.setting if row.cache else _name(row),
+            f"{row.seconds * 1e3:,.1f} ms",
+            f"{row.speedup:.2f}x",
+        ]
         if approximate:
             cells.append(f"{dense.seconds / row.seconds:.2f}x" if row.setting else "-")
         cells.append("-" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.0f}")

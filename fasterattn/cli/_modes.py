@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fasterattn._bench.decoders import cache_keyword
 from fasterattn.cli._request import Request
 from fasterattn.cli._scores import at_real_tokens, prediction
 from fasterattn.cli._task import IGNORED, Task, greedy
@@ -19,12 +20,16 @@ def run(request: Request, task: Task, model: Any) -> object:
 
 @torch.no_grad()
 def forward(task: Task, model: Any) -> Any:
-    return model(**task.inputs, return_dict=True)
+    cache = {} if task.new_cache is None else {cache_keyword(model): task.new_cache()}
+    return model(**task.inputs, **cache, return_dict=True)
 
 
 def generated(task: Task, model: Any, count: int) -> Tensor:
     """[batch, count]: the new tokens. The model may not end early, or times would not compare."""
-    tokens = greedy(model, task.prompt, count, count)
+    prompt = task.prompt
+    if prompt is not None and task.new_cache is not None:
+        prompt = prompt | {cache_keyword(model): task.new_cache(), "cache_implementation": None}
+    tokens = greedy(model, prompt, count, count)
     start = 1 if model.config.is_encoder_decoder else task.inputs["input_ids"].shape[1]
     if (made := tokens.shape[1] - start) != count:
         raise CommandError(

@@ -19,12 +19,16 @@ class Result(NamedTuple):
     kl_divergence: float | None = None  # the mean, from the model's own predictions
     least_cosine: float | None = None  # of a hidden state with its own, for a model with no head
     unpad: bool = False
+    cache: str | None = None  # the dtype that our `Cache` stores; None for the model's own cache
+    cache_bytes: int | None = None  # after the prompt
 
     @property
     def setting(self) -> str:
         """What sets this row apart from plain fasterattn; empty if nothing does."""
         if self.unpad:
             return "unpadded"
+        if self.cache is not None:
+            return f"{self.cache} cache"
         if self.top_k is not None:
             return f"k={self.top_k}"
         return "" if self.precision == "highest" else self.precision
@@ -39,7 +43,7 @@ class Report(NamedTuple):
     compared: str  # "logit", or "hidden state" for a model with no head
     largest: float  # in size, under the model's own attention
     predicted: str | None  # what the perplexity is of
-    results: list[Result]  # the model's own attention, ours, ours unpadded, each precision, each k
+    results: list[Result]  # the model's own attention, ours; then unpadded, precisions, k, caches
     input: str = "text"
     input_size: str = ""
     synthetic: bool = False

@@ -1,5 +1,6 @@
 """A loaded model with its inputs, and something for it to predict."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -21,6 +22,7 @@ class Task(NamedTuple):
     predicted: str | None = None  # the targets, in words
     prompt: dict[str, Any] | None = None  # the inputs of `generate`, if the model can
     notes: tuple[str, ...] = ()  # what a reader of the results must know
+    new_cache: Callable[[], Any] | None = None  # in place of the model's own
 
     @property
     def real(self) -> Tensor | None:

@@ -64,7 +64,7 @@ def text_task(request: Request, model: Any, tokenizer: Any) -> Task:
     if _is_one_of(model, modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES):
         return _filling_in(task, ids, ordinary, tokenizer.mask_token_id)
     if model.can_generate():
-        return _continuing(task._replace(kind="decoder", prompt=prompt), ids)
+        return _continuing(task._replace(kind="decoder", prompt=prompt), ids, request)
     causal = any(getattr(module, "is_causal", False) for module in model.modules())
     return task._replace(kind="decoder") if causal else task
 
@@ -92,12 +92,12 @@ def _room_for_text(request: Request, model: Any, tokenizer: Any) -> int:
     return longest - new_tokens
 
 
-def _continuing(task: Task, ids: Tensor) -> Task:
+def _continuing(task: Task, ids: Tensor, request: Request) -> Task:
     following = ids[:, 1:]
     if task.real is not None:
         following = following.masked_fill(~(task.real[:, 1:] & task.real[:, :-1]), IGNORED)
     return task._replace(
-        inputs=task.inputs | {"use_cache": False},
+        inputs=task.inputs | {"use_cache": request.mode == "generate"},
         targets=torch.nn.functional.pad(following, (0, 1), value=IGNORED),
         predicted="each next token",
     )

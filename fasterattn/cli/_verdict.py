@@ -18,7 +18,7 @@ class Verdict(NamedTuple):
 
 def verdict(report: Report) -> Verdict:
     own, dense, *others = report.results
-    approximate = [row for row in others if not row.unpad]
+    approximate = [row for row in others if not (row.unpad or row.cache)]
     gain = f"{dense.speedup:.2f}x"
     if not math.isfinite(dense.error):
         return Verdict("unknown", None, f"cannot tell: some {report.compared}s are not finite.")
@@ -43,6 +43,11 @@ def verdict(report: Report) -> Verdict:
         text += f"; unpad=True {f'gives {row.speedup:.2f}x' if is_gain else 'adds no real gain'}"
         if not row.error <= _rounding(report):
             text += f", but its {report.compared}s differ by up to {row.error:.2g}"
+    for row in (row for row in others if row.cache):
+        if _change(own, row) == _change(dense, row) == "faster":
+            dtype = "" if row.cache == report.dtype else f", torch.{row.cache}"
+            text += f"; Cache(config{dtype}) gives {row.speedup:.2f}x"
+            text += f", {_cost(report, row)}" if dtype else ""
     for kind, rows in (
         ("rounding", [row for row in approximate if row.top_k is None]),
         ("top-k", [row for row in approximate if row.top_k is not None]),

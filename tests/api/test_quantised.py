@@ -130,3 +130,13 @@ def test_a_step_is_counted_by_its_features():
     with FlopCounterMode(display=False) as counter:
         fasterattn.flash_attn.flash_attn_with_kvcache(query, key, key)
     assert counter.get_total_flops() == 4 * query.numel() * key.shape[1]
+
+
+@pytest.mark.parametrize("size", [0, 1e-44, 1e-39, 1.0, 3e38])
+def test_a_graph_gives_the_same_bits(size):
+    x = ((2 * torch.rand(700, 3, 33) - 1) * size).transpose(0, 1)
+    x[0, 0, 0], x[0, 1, 0] = math.nan, math.inf
+    eager, traced = quantize(x), torch.compile(quantize, fullgraph=True, backend="aot_eager")(x)
+    assert dequantize(traced[0, :2]).isnan().all()
+    traced[0, :2, -4:] = eager[0, :2, -4:]  # any NaN will do
+    assert torch.equal(eager, traced)

@@ -181,8 +181,8 @@ def test_unpad_runs_texts_of_unequal_length(model_type, mode, tmp_path, capsys):
     flags = folder, "--unpad", "--mode", mode, "--text", tmp_path / "texts", "--batch", 3
     found = report(capsys, *flags, *["--new-tokens", 2] * (mode == "generate"))
     assert (found["batch"], found["input_size"]) == (3, "3 texts of up to 9 tokens, 41% padding")
-    own, _, unpadded = found["results"]
-    assert [row["unpad"] for row in found["results"]] == [False, False, True]
+    own, _, unpadded = found["results"][:3]
+    assert [row["unpad"] for row in found["results"][:3]] == [False, False, True]
     assert unpadded["error"] < 1e-5 and unpadded["perplexity"] == pytest.approx(own["perplexity"])
     assert unpadded["same_tokens"] == own["same_tokens"]
     assert (unpadded["gradient_error"] or 0) < 1e-5
@@ -194,3 +194,18 @@ def test_unpad_is_refused_where_it_cannot_apply(tmp_path):
         run(folder, "--unpad")
     with pytest.raises(CommandError, match="at least two texts"):
         run(folder, "--unpad", "--batch", 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_generation_tries_each_cache(dtype, tmp_path, capsys, kernel_calls):
+    flags = saved(tmp_path, tiny_models.build("llama", "eager")), "--mode", "generate"
+    flags += "--new-tokens", 2, "--dtype", dtype
+    own, _, *cached = report(capsys, *flags)["results"]
+    assert [row["cache"] for row in cached] == ["float32", "bfloat16", "int8"][dtype != "float32" :]
+    assert [row["cache_bytes"] / own["cache_bytes"] for row in cached] == (
+        [1, 1 / 2, 12 / 32] if dtype == "float32" else [1, 12 / 16]
+    )
+    assert cached[-1]["kl_divergence"] > cached[0]["kl_divergence"]
+    steps = {x.key.dtype for _, x in kernel_calls if x.query.shape[2] == 1}
+    assert steps == {getattr(torch, dtype), torch.bfloat16, torch.uint8}
+    assert run(*flags) == 0 and "MB in the cache after the prompt: own" in capsys.readouterr().out

@@ -82,3 +82,14 @@ def test_an_unpadded_case_has_the_padding_that_it_says(case, tmp_path, kernel_ca
     contest.contenders[OURS]()
     batch, _, length, _ = kernel_calls[-1][1].query.shape
     assert batch * length == unpadded_cases.real_tokens(8, 32, case.share).sum()
+
+
+def test_steps_on_our_cache_are_timed_only_within_their_divergence(tmp_path, kernel_calls):
+    saved(tmp_path, tiny_models.build("llama", "eager"))
+    case = replace(model_cases.ON_CACHES[2], model=str(tmp_path), shape=(2, 4, 1, 8), keys=50)
+    contest = case.prepare(torch.device("cpu"), "cpu")
+    for _ in range(2):
+        contest.contenders[OURS]()
+        assert kernel_calls[-1][1].key.shape == (2, 2, 58, 12)
+    with pytest.raises(WrongResult, match="KL divergence"):
+        replace(case, most_divergence=contest.check()[OURS] / 2).prepare("cpu", "cpu").check()
