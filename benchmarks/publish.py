@@ -205,7 +205,10 @@ def cache_headlines(cases: dict[str, Group]) -> list[Row]:
     return [
         identity(group)
         | {"GB/s, of the machine's": " of ".join(f"{group[0][x] / 1e9:.0f}" for x in _RATES)}
-        | {f"vs {peer}": against(group, peer) for peer in (OWN_FLOAT32, "sdpa-folded", "onnxruntime")}
+        | {
+            f"vs {peer}": against(group, peer)
+            for peer in (OWN_FLOAT32, "sdpa-folded", "onnxruntime")
+        }
         for group in cases.values()
         if group[0]["suite"] == "caches"
     ]

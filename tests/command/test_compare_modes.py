@@ -85,7 +85,7 @@ def test_16_bit_logits_are_scored_in_float32_piece_by_piece(monkeypatch):
 def test_generation(model_type, tokens, checkpoint, capsys, kernel_calls):
     options = "--mode=generate", "--new-tokens=6", "--batch=2", "--top-k=1", ON_CPU
     found = report(capsys, checkpoint(model_type), *options)
-    own, dense, sparse = (row["same_tokens"] for row in found["results"])
+    own, dense, sparse = (row["same_tokens"] for row in found["results"][:3])
     assert (found["tokens"], found["new_tokens"], own, dense) == (tokens, 6, 12, 12)
     assert sparse < 12 or model_type != "llama"  # the others repeat one token, whatever they see
     assert 1 in queries(kernel_calls)
