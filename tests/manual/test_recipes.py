@@ -23,7 +23,9 @@ RECIPES = dict(
         re.DOTALL | re.MULTILINE,
     )
 )
-UNSWITCHED = types.SimpleNamespace(convert=lambda model: model, activate=contextlib.nullcontext)
+UNSWITCHED = types.SimpleNamespace(
+    convert=lambda model, **_: model, activate=contextlib.nullcontext
+)
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "ferry", "crossed", "bay"]
 
