@@ -79,7 +79,7 @@ build/peers: .venv/installed
 	done
 	touch $@
 
-build/mkl_vendor.so: fasterattn/_bench/mkl_vendor.cpp
+build/mkl_vendor.so: fasterattn/_bench/harness/mkl_vendor.cpp
 	mkdir -p build
 	$(CXX) -shared -fPIC $< -o $@
 

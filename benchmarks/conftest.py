@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from fasterattn._bench import report
+from fasterattn._bench.harness import report
 
 RESULTS = pytest.StashKey[list]()
 

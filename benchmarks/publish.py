@@ -9,9 +9,8 @@ import sys
 from pathlib import Path
 
 import fasterattn
-from fasterattn._bench.case import OURS
-from fasterattn._bench.peers import OWN_DENSE, OWN_EXACT, OWN_FLOAT32
-from fasterattn._bench.report import (
+from fasterattn._bench.harness.case import OURS, OWN_DENSE, OWN_EXACT, OWN_FLOAT32
+from fasterattn._bench.harness.report import (
     Result,
     best_peer,
     by_case,

@@ -6,9 +6,9 @@ that they see the same machine; those times give the ratios, and are stored in `
 
 import pytest
 
-from fasterattn._bench.case import OURS
-from fasterattn._bench.registry import SUITES
-from fasterattn._bench.runner import Trial
+from fasterattn._bench.cases.suites import SUITES
+from fasterattn._bench.harness.case import OURS
+from fasterattn._bench.harness.runner import Trial
 
 SECONDS_EACH = {
     "core": 5,

@@ -28,7 +28,7 @@ void top_k_indices(Problem problem, const Results& results);  // k is the output
 void weights(Problem problem, const Results& results);
 void backward(Problem problem, const Results& results, const Gradients& gradients);
 
-// Runs the products' multiply-add from registers, to measure the ceiling; returns the FLOPs.
+// Runs the products' multiply-add from registers, to measure its limit; returns the FLOPs.
 double saturate(Dtype dtype, int threads, Index steps);
 
 }  // namespace fasterattn

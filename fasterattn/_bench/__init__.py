@@ -1,1 +1,1 @@
-"""The benchmarks: one registry of cases and one runner, with a timer for each kind of device."""
+"""The benchmarks: `cases` says what to time, against which `peers`, and `harness` times it."""

@@ -29,6 +29,11 @@ def _is_time(value: Any) -> bool:
     return value is None or (is_number and 0 < value < math.inf)
 
 
+def _is_share(value: Any) -> bool:
+    return value == 0 or _is_time(value)
+
+
+_OPTIONAL = dict.fromkeys(("noise", "load"), (_is_share, "a number from 0"))
 _REQUIRED = {
     "family": (_is_text, "a name"),
     "shape": (_is_shape, "four positive whole numbers"),
@@ -76,8 +81,8 @@ def read(results: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
 def _check(record: Any, name: str) -> None:
     if missing := [f for f in _REQUIRED if not isinstance(record, Mapping) or f not in record]:
         raise ValueError(f"{name} lacks {', '.join(missing)}")
-    for field, (fits, expected) in _REQUIRED.items():
-        if not fits(record[field]):
+    for field, (fits, expected) in (_REQUIRED | _OPTIONAL).items():
+        if not fits(record.get(field)):
             raise ValueError(f"{name} has {field} {record[field]!r}, expected {expected}")
 
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import fasterattn
+from fasterattn._bench.errors import CommandError
 from fasterattn.cli import bench, check, compare, info, tune
-from fasterattn.cli.errors import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from fasterattn.cli.errors import CommandError
+from fasterattn._bench.errors import CommandError
 
 
 def positive_count(text: str) -> int:

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fasterattn.cli.errors import CommandError, blaming
+from fasterattn._bench.errors import CommandError, blaming
 
 _STDOUT, _STDERR = 1, 2
 
 
 @contextlib.contextmanager
 def imported(target: str) -> Iterator[Callable[..., Any]]:
-    """The function at `MODULE:NAME`. The current folder is searched first, as by `python -m`."""
+    """The function at `MODULE:NAME`."""
     module_name, _, name = target.partition(":")
     is_path = module_name.endswith(".py") and os.path.isfile(module_name)
     if is_path or os.sep in module_name or not module_name or not name or ":" in name:
@@ -24,10 +24,17 @@ def imported(target: str) -> Iterator[Callable[..., Any]]:
             f"--function must be MODULE:NAME, such as kernels.flash:attention for a function in "
             f"kernels/flash.py, got {target!r}"
         )
-    folder, search_path = os.getcwd(), sys.path  # noqa: TID251
-    search_path.insert(0, folder)  # it stays for the calls, which may import more
-    try:
+    with searching_here():
         yield _function(module_name, name)
+
+
+@contextlib.contextmanager
+def searching_here() -> Iterator[None]:
+    """The current folder comes first, as under `python -m`. Calls need it too: they may import."""
+    folder, search_path = os.getcwd(), sys.path  # noqa: TID251
+    search_path.insert(0, folder)
+    try:
+        yield
     finally:
         with contextlib.suppress(ValueError):  # the user's code may have removed it
             search_path.remove(folder)

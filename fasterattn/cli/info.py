@@ -2,7 +2,7 @@
 
 import argparse
 
-from fasterattn._bench.environment import environment
+from fasterattn._bench.harness.environment import environment
 from fasterattn._core.strict_json import to_json
 
 FORMAT_VERSION = 1

@@ -1,114 +1,135 @@
-"""What the tolerance rule compares a result with: the definition, and plain PyTorch."""
+"""What the tolerance rule compares a result with: the definition, and plain PyTorch.
+
+Every check goes through `expect`: those of the tests, the benchmarks, the command and users.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fasterattn._core.problem import Problem, Role, fields_with
-from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.row_selection import select_rows
 from fasterattn.backends import reference
 from fasterattn.testing import _ties
-from fasterattn.testing._verify import plain_attention, plain_float64
+from fasterattn.testing._rule import Deviation, deviation, plain_float64
 
-# 16 MiB of float64. The reference holds about ten tensors of this size at once.
-_SCORES_IN_A_BLOCK = 2**21
+Results = dict[str, Tensor]  # "output", "lse", and for instance "key gradient"
 _DIFFERENTIABLE = fields_with(Role.DIFFERENTIABLE)
 
 
 class Expected(NamedTuple):
     plain: Tensor  # from unfused PyTorch in the inputs' dtype
     exact: Tensor  # float64
+    leeway: Tensor | None = None  # how far another choice among nearly tied keys could move it
+
+    def nearest(self, result: Tensor) -> tuple[Tensor, Tensor]:
+        """`plain` and `exact`, moved towards `result` as far as the leeway permits."""
+        if self.leeway is None:
+            return self.plain, self.exact
+        shift = (result.detach() - self.exact).nan_to_num(0, 0, 0).clamp(-self.leeway, self.leeway)
+        return self.plain + shift, self.exact + shift
+
+    def judge(self, name: str, result: Tensor) -> Deviation:
+        return deviation(name, result, *self.nearest(result), 3 if "gradient" in name else 2)
 
 
-class Forward(NamedTuple):
-    output: Expected
-    lse: Expected
-    leeway: _ties.Leeway
+class Expectation(NamedTuple):
+    results: dict[str, Expected]
+    kept: Tensor  # bool [B, H, L, S]: the keys that each row attends to
+    is_close: Tensor  # bool [B, H, L]: rounding may decide which those are
+    seeds: Results  # the results' gradients that were given, with zeros in the close rows
 
 
-def forward(problem: Problem) -> Forward:
-    """The results at any rank. Only a block of rows has its scores in memory at a time."""
-    with torch.no_grad():
-        found = over_batch_axes(_block_by_block, problem)
-    return Forward(Expected(*found[:2]), Expected(*found[2:4]), _ties.Leeway(*found[4:]))
+def expect(
+    describe: Callable[..., Problem],
+    arguments: Mapping[str, Any],
+    seeds: Results | None = None,
+    exact_scores: bool = False,
+) -> Expectation:
+    """For `describe(**arguments)`, at rank 4. With `seeds`, each argument that requires a gradient
+    has one among the results. With `exact_scores`, every tie is judged."""
 
+    def plainly(dtype: torch.dtype | None, kept: Tensor, gain: int = 1) -> Results:
+        """In the inputs' dtype or another, over the keys that the oracle kept."""
+        leaves = _in_dtype(arguments, dtype, bool(seeds))
+        problem = describe(**leaves)
+        returned = reference.attention(problem._replace(mask=kept, top_k=None), problem.query.dtype)
+        return results_of(returned, leaves, seeds or {}, gain)
 
-def gradients(problem: Problem, output_grad: Tensor, names: Sequence[str]) -> list[Expected]:
-    """Those of the fields with these `names`, for a small problem at rank 4 with no top-k."""
-
-    def plainly(dtype: torch.dtype, gain: int = 1) -> list[Tensor]:
-        cast = _in_dtype(problem, dtype)
-        leaves = {name: getattr(cast, name).detach().requires_grad_() for name in names}
-        output = reference.attention(cast._replace(**leaves), dtype)[0]
-        grads = torch.autograd.grad(output, [*leaves.values()], gain * output_grad.to(dtype))
-        return [grad / gain for grad in grads]
-
-    exact = plainly(torch.float64)
-    if problem.query.dtype is torch.float64:  # a tripled seed rounds afresh
-        plain = [*map(plain_float64, exact, plainly(torch.float32), plainly(torch.float64, 3))]
-    else:
-        plain = plainly(problem.query.dtype)
-    return [*map(Expected, plain, exact)]
-
-
-def _block_by_block(problem: Problem) -> list[Tensor]:
-    batch, heads, queries, _ = problem.query.shape
-    step = max(1, _SCORES_IN_A_BLOCK // max(1, batch * heads * problem.key.shape[2]))
-    # The bias may be L x S, so the reference is left to cast each block of it.
-    unbiased = problem._replace(bias=None)
-    dtypes = [torch.float64] + [torch.float32] * (problem.query.dtype is torch.float64)
-    forms = [problem, *(_in_dtype(unbiased, x)._replace(bias=problem.bias) for x in dtypes)]
-    whole: list[Tensor] = []
-    for start in range(0, max(queries, 1), step):
-        rows = slice(start, start + step)
-        parts = _block(*(select_rows(form, rows) for form in forms))
-        whole = whole or [x.new_empty(batch, heads, queries, *x.shape[3:]) for x in parts]
-        for result, part in zip(whole, parts, strict=True):
-            result[:, :, rows] = part
-    return whole
-
-
-def _block(problem: Problem, wide: Problem, narrow: Problem | None = None) -> list[Tensor]:
-    """The tensors of a `Forward`, in order. A float64 problem also comes in float32: `narrow`."""
-    with reference.without_autocast(problem.query):
-        scores = reference.scores(wide)
-        kept = reference.keep_top_k(scores, problem.top_k) != -math.inf
-        _check_hidden_values(wide, kept)
+    dtype, leaves = arguments["query"].dtype, _in_dtype(arguments, torch.float64, bool(seeds))
+    with reference.without_autocast(arguments["query"]):
+        wide = describe(**leaves)
         output, lse = reference.attention(wide)
-        plain_output, plain_lse = plain_attention(narrow or problem, kept)
-        if narrow is not None:
-            plain_output = plain_float64(
-                output, plain_output, _summed_backwards(wide, scores, kept)
-            )
-            plain_lse = plain_float64(lse, plain_lse, lse)
-        leeway = _ties.leeway(wide, scores, output, lse, problem.query.dtype)
-    return [plain_output, output, plain_lse, lse, *leeway]
+        with torch.no_grad():
+            scores = reference.scores(wide)
+            kept = reference.keep_top_k(scores, wide.top_k) != -math.inf
+            leeway = None if exact_scores else _ties.leeway(wide, scores, output, lse, dtype)
+        is_close = torch.zeros_like(lse, dtype=torch.bool) if leeway is None else leeway.is_close
+        if seeds and leeway is not None:
+            seeds = {
+                name: seed * ~(is_close[..., None] if name == "output" else is_close)
+                for name, seed in seeds.items()
+            }
+        exact = results_of((output, lse), leaves, seeds or {})
+        if dtype is torch.float64:
+            # float32 misses a weight that is 1 only there. Tripled seeds round its row afresh.
+            rough, again = plainly(torch.float32, kept), plainly(None, kept, gain=3)
+            if wide.seed is None:
+                again["output"] = _summed_backwards(wide, scores, kept)
+            plain = {name: plain_float64(x, rough[name], again[name]) for name, x in exact.items()}
+        else:
+            plain = plainly(None, kept)
+    results = {
+        name: Expected(plain[name], x, getattr(leeway, name, None)) for name, x in exact.items()
+    }
+    return Expectation(results, kept, is_close, seeds or {})
 
 
+def expect_rows(problem: Problem, rows: Any, exact_scores: bool = False) -> Expectation:
+    """The output and the lse of some `rows`, whose scores alone are in memory."""
+    return expect(
+        lambda **fields: select_rows(Problem(**fields), rows), problem._asdict(), None, exact_scores
+    )
+
+
+def results_of(
+    returned: Sequence[Tensor], arguments: Mapping[str, Any], seeds: Results, gain: int = 1
+) -> Results:
+    """The output and any lse that a call `returned`, and the gradients that `seeds` give."""
+    results = dict(zip(("output", "lse"), returned, strict=False))
+    if seeds:
+        leaves = {name: x for name, x in arguments.items() if _learns(name, x)}
+        scaled = [x.to(results[name].dtype) for name, x in seeds.items()]
+        scaled = scaled if gain == 1 else [gain * x for x in scaled]  # a seed keeps its strides
+        grads = torch.autograd.grad([results[name] for name in seeds], [*leaves.values()], scaled)
+        results |= {f"{name} gradient": x / gain for name, x in zip(leaves, grads, strict=True)}
+    return {name: x.detach() for name, x in results.items()}
+
+
+def _learns(name: str, argument: Any) -> bool:
+    return name in _DIFFERENTIABLE and argument is not None and argument.requires_grad
+
+
+def _in_dtype(
+    arguments: Mapping[str, Any], dtype: torch.dtype | None, with_gradients: bool
+) -> dict[str, Any]:
+    def cast(name: str, x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        learns = with_gradients and _learns(name, x)
+        if name == "bias" and not learns:  # it may be L x S, and the reference casts what it reads
+            return x.detach()
+        return x.detach().to(dtype or x.dtype).requires_grad_(learns)
+
+    return {name: cast(name, x) for name, x in arguments.items()}
+
+
+@torch.no_grad()
 def _summed_backwards(problem: Problem, scores: Tensor, kept: Tensor) -> Tensor:
     """The output, rounded afresh. Over thousands of keys, the reference's own error shows."""
     weights, _ = reference.softmax(scores.masked_fill(~kept, -math.inf), problem.sinks)
-    return weights.flip(-1) @ reference.per_query_head(problem.value, problem).flip(-2)
-
-
-def _check_hidden_values(problem: Problem, kept: Tensor) -> None:
-    is_finite = problem.value.isfinite().all(-1)
-    if is_finite.all():
-        return
-    group = kept.shape[1] // is_finite.shape[1]
-    if (~kept & ~is_finite.repeat_interleave(group, 1)[:, :, None]).any():
-        raise ValueError(
-            "value holds NaN or an infinity at a key that some query does not attend to, and that "
-            "cannot be judged: a kernel may skip the key, or multiply it by 0. Pass "
-            "value.nan_to_num(0, 0, 0) to require that it is skipped"
-        )
-
-
-def _in_dtype(problem: Problem, dtype: torch.dtype) -> Problem:
-    given = {name: getattr(problem, name) for name in (*_DIFFERENTIABLE, "alibi_slopes")}
-    cast: dict[str, Any] = {name: x.to(dtype) for name, x in given.items() if x is not None}
-    return problem._replace(**cast)
+    values = reference.per_query_head(problem.value, problem).nan_to_num(0, 0, 0)
+    return weights.flip(-1) @ values.flip(-2)

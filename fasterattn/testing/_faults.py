@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fasterattn.testing._verify import Deviation
+from fasterattn.testing._expected import Expected
 
 
 def form_fault(
@@ -26,11 +26,11 @@ def form_fault(
     return None
 
 
-def value_fault(found: Deviation, result: Tensor, exact: Tensor) -> str | None:
+def value_fault(name: str, result: Tensor, expected: Expected) -> str | None:
     """The error and its allowance, the worst element, and how many others are wrong."""
-    if found.passes:
+    if (found := expected.judge(name, result)).passes:
         return None
-    result, exact = result.detach().double(), exact.detach()
+    result, exact = result.detach().double(), expected.nearest(result)[1]
     agree = (result == exact) | (result.isnan() & exact.isnan())
     errors = (result - exact).abs().nan_to_num(math.inf, math.inf).masked_fill(agree, 0)
     worst = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape))

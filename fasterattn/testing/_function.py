@@ -1,6 +1,5 @@
 """Runs the regression cases on a function with the signature of torch's SDPA."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,16 +7,15 @@ import torch
 from torch import Tensor
 
 from fasterattn._core import checks
-from fasterattn._core.messages import first_line
-from fasterattn._core.problem import Problem
 from fasterattn._functional.normalise import describe
-from fasterattn.testing import _expected
 from fasterattn.testing._cases import CASES, inputs
+from fasterattn.testing._expected import Expectation, Expected, expect
+from fasterattn.testing._failures import Failure, attempting
 from fasterattn.testing._faults import form_fault, value_fault
-from fasterattn.testing._verify import deviation
 
 Function = Callable[..., Any]
-Status = Literal["ok", "mismatch", "unsupported"]
+Status = Literal["ok", "mismatch", "crash", "unsupported"]
+_Inputs = tuple[dict[str, Any], Tensor]  # the arguments, and the output's gradient
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _OPERANDS = ("query", "key", "value")
@@ -28,15 +26,15 @@ class Outcome(NamedTuple):
     dtype: str
     call: str  # "forward", under no_grad; or "gradients", with the output that they come from
     status: Status
-    reasons: list[str]  # each fault, or the one refusal
+    reasons: list[str]  # each fault, or the one error
 
     @property
     def label(self) -> str:
         return f"{self.case}, {self.dtype}, {self.call}"
 
-
-class _Refusal(Exception):
-    """The function under test raised, or has no backward pass."""
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("mismatch", "crash")
 
 
 def check_function(
@@ -49,7 +47,8 @@ def check_function(
 
     Args:
         function: Has the signature of torch's `scaled_dot_product_attention`, or a part of it.
-            It refuses a case by raising.
+            It refuses a case by raising `NotImplementedError`, or a `ValueError` or `TypeError` of
+            its own.
         device: Where its inputs are.
         dtypes: float32, bfloat16, float16 and float64 by default.
 
@@ -57,7 +56,7 @@ def check_function(
         The reason for each refusal, under a label such as `"causal, float64, gradients"`.
 
     Raises:
-        AssertionError: A result is wrong, or the function refuses every case.
+        AssertionError: A result is wrong, the function crashes, or it refuses every case.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     if not callable(function):
@@ -70,7 +69,7 @@ def check_function(
     if (device := torch.device(device)).type == "meta":
         raise ValueError("device is meta, where there are no values to judge")
     outcomes = [x for d in dtypes for name in CASES for x in run_case(function, name, d, device)]
-    faults = [f"{x.label}: {why}" for x in outcomes if x.status == "mismatch" for why in x.reasons]
+    faults = [f"{x.label}: {why}" for x in outcomes if x.has_failed for why in x.reasons]
     if faults:
         raise AssertionError("\n".join(["The function does not match the reference:", *faults]))
     refusals = {x.label: x.reasons[0] for x in outcomes if x.status == "unsupported"}
@@ -87,95 +86,81 @@ def run_case(
     case, outcomes = CASES[name], []
     learned = [*_OPERANDS, "attn_mask"] if case.learns_mask else [*_OPERANDS]
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
-        original, original_grad = inputs(case, dtype, device, seed)
-        problem = _describe(**original)
-        expected = _expected.forward(problem).output
+        original = inputs(case, dtype, device, seed)
+        expected = _expectation(*original, learned)
         for call, leaves in (("forward", []), ("gradients", learned)):
-            given, output_grad = inputs(case, dtype, device, seed)  # which it is free to spoil
-            faults: list[str | None] = []
-            refusal: list[str] = []
-            try:
-                with torch.set_grad_enabled(bool(leaves)):
-                    output = _call(function, given, leaves, device)
-                    faults.append(_judge("output", output, expected, problem.query))
-                    if leaves and not faults[0]:  # a wrong output explains its gradients
-                        grads = _backward(output, [given[x] for x in leaves], output_grad)
-                        faults += _judge_gradients(leaves, grads, problem, original_grad)
-            except _Refusal as error:
-                refusal = [str(error)]
-            faults += _changes(given, original)
-            faults += _changes({"output gradient": output_grad}, {"output gradient": original_grad})
-            found = [fault for fault in faults if fault]
-            status: Status = "mismatch" if found else "unsupported" if refusal else "ok"
-            dtype_name = str(dtype).removeprefix("torch.")
-            outcomes.append(Outcome(name, dtype_name, call, status, found or refusal))
+            found = _verdict(
+                function, inputs(case, dtype, device, seed), leaves, original, expected
+            )
+            outcomes.append(Outcome(name, str(dtype).removeprefix("torch."), call, *found))
     return outcomes
 
 
-def _describe(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Problem:
-    is_bool = attn_mask is not None and attn_mask.dtype is torch.bool
-    mask, bias = (attn_mask, None) if is_bool else (None, attn_mask)
-    return describe(
-        query, key, value, mask=mask, bias=bias, causal=is_causal, query_offset=0, scale=scale
-    )
-
-
-@contextlib.contextmanager
-def _refusing(device: torch.device) -> Iterator[None]:
-    """Around the user's code alone: an error in ours must not pass for a refusal."""
+def _verdict(
+    function: Function, copies: _Inputs, leaves: list[str], original: _Inputs, expected: Expectation
+) -> tuple[Status, list[str]]:
+    """The function gets `copies`, which it is free to spoil."""
+    (given, output_grad), query = copies, original[0]["query"]
+    faults: list[str | None] = []
+    failure = None
     try:
-        yield
-        if device.type == "cuda":  # or a failed launch would raise later, in our code
-            torch.cuda.synchronize(device)
-    except (Exception, SystemExit) as error:
-        kind = type(error).__name__
-        line = first_line(error) if isinstance(error, Exception) else str(error)
-        raise _Refusal(kind if line == kind else f"{kind}: {line}") from error
+        with torch.set_grad_enabled(bool(leaves)):
+            output = _call(function, given, leaves)
+            faults.append(_judge("output", output, expected.results["output"], query))
+            if leaves and not faults[0]:  # a wrong output explains its gradients
+                grads = _backward(output, [given[x] for x in leaves], output_grad)
+                faults += _judge_gradients(leaves, grads, expected, query)
+    except Failure as error:
+        failure = error
+    faults += _changes(given, original[0])
+    faults += _changes({"output gradient": output_grad}, {"output gradient": original[1]})
+    if found := [fault for fault in faults if fault]:
+        return "mismatch", found
+    if failure is None:
+        return "ok", []
+    return "unsupported" if failure.is_refusal else "crash", [str(failure)]
 
 
-def _call(
-    function: Function, given: dict[str, Any], leaves: list[str], device: torch.device
-) -> Any:
+@torch.enable_grad()
+def _expectation(given: dict[str, Any], output_grad: Tensor, learned: list[str]) -> Expectation:
+    arguments = {name: given[name].detach().requires_grad_() for name in _OPERANDS}
+    if (mask := given.get("attn_mask")) is not None:
+        field = "mask" if mask.dtype is torch.bool else "bias"
+        arguments[field] = mask.detach().requires_grad_("attn_mask" in learned)
+    arguments |= {"causal": "is_causal" in given, "query_offset": 0, "scale": given.get("scale")}
+    return expect(describe, arguments, {"output": output_grad})
+
+
+def _call(function: Function, given: dict[str, Any], leaves: list[str]) -> Any:
     for name in leaves:
         given[name].requires_grad_()
     keywords = {name: x for name, x in given.items() if name not in _OPERANDS}
-    with _refusing(device):
+    with attempting(given["query"].device, keywords):
         return function(*(given[name] for name in _OPERANDS), **keywords)
 
 
 def _backward(output: Tensor, leaves: list[Tensor], output_grad: Tensor) -> Sequence[Tensor | None]:
     if not output.requires_grad:
-        raise _Refusal("no backward pass: the output does not require a gradient")
-    with _refusing(output.device):
+        raise Failure("no backward pass: the output does not require a gradient", is_refusal=True)
+    with attempting(output.device):
         return torch.autograd.grad(output, leaves, output_grad, allow_unused=True)
 
 
 def _judge_gradients(
-    names: list[str], grads: Sequence[Tensor | None], problem: Problem, output_grad: Tensor
+    names: list[str], grads: Sequence[Tensor | None], expected: Expectation, query: Tensor
 ) -> Iterator[str | None]:
-    fields = [name if name in _OPERANDS else "bias" for name in names]
-    expected = _expected.gradients(problem, output_grad, fields)
-    for name, grad, wanted in zip(names, grads, expected, strict=True):
+    for name, grad in zip(names, grads, strict=True):
+        wanted = expected.results[f"{name if name in _OPERANDS else 'bias'} gradient"]
         if grad is None:
             yield f"{name} gets no gradient"
         else:
-            yield _judge(f"{name} gradient", grad, wanted, problem.query, factor=3)
+            yield _judge(f"{name} gradient", grad, wanted, query)
 
 
-def _judge(
-    name: str, result: Any, expected: _expected.Expected, query: Tensor, factor: int = 2
-) -> str | None:
+def _judge(name: str, result: Any, expected: Expected, query: Tensor) -> str | None:
     if fault := form_fault(name, result, expected.exact.shape, query.dtype, query.device):
         return fault
-    return value_fault(deviation(name, result, *expected, factor), result, expected.exact)
+    return value_fault(name, result, expected)
 
 
 def _changes(given: dict[str, Any], original: dict[str, Any]) -> list[str]:

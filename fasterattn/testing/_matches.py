@@ -4,16 +4,21 @@ import inspect
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fasterattn._core import checks
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn._functional.attention import attention
+from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
-from fasterattn.testing import _expected, _rounding
+from fasterattn.testing._expected import Expected, expect_rows
 from fasterattn.testing._faults import form_fault, value_fault
-from fasterattn.testing._verify import deviation, most_close_rows
+from fasterattn.testing._rule import rounded_deviation
+from fasterattn.testing._ties import most_close_rows
 
+# 16 MiB of float64. The reference holds about ten tensors of this size at once.
+_SCORES_AT_ONCE = 2**21
 _KEYWORDS = tuple(
     name
     for name, parameter in inspect.signature(attention).parameters.items()
@@ -49,21 +54,17 @@ def assert_matches(
         if fault := form_fault(name, result, *forms[name], query.device):
             raise AssertionError(fault)
 
-    expected = _expected.forward(problem)
-    _check_enough_rows(problem, expected.leeway.is_close)
-    for name, result in results.items():
-        plain, exact, leeway = (
-            x.reshape(result.shape)
-            for x in (*getattr(expected, name), getattr(expected.leeway, name))
-        )
-        # In a row with a near tie, the nearest result that the leeway permits counts as exact.
-        shift = (result.detach() - exact).nan_to_num(0, 0, 0).clamp(-leeway, leeway)
+    with torch.no_grad():
+        is_close, *parts = over_batch_axes(_expected_parts, problem)
+    _check_enough_rows(problem, is_close)
+    for (name, result), start in zip(results.items(), (0, 3), strict=False):
+        expected = Expected(*(x.reshape(result.shape) for x in parts[start : start + 3]))
         if name == "output" and problem.precision is not None:
-            _check_promise(problem.precision, result.detach(), plain + shift, exact + shift)
+            _check_promise(problem.precision, result.detach(), *expected.nearest(result))
             continue
-        found = deviation(name, result, plain + shift, exact + shift)
-        if fault := value_fault(found, result, exact + shift):
+        if fault := value_fault(name, result, expected):
             raise AssertionError(fault)
+        found, exact = expected.judge(name, result), expected.exact
         if exact.numel() and 0 < exact.nan_to_num(0, 0, 0).abs().max() <= found.allowed:
             warnings.warn(
                 f"{name} matches, but so would zeros: plain PyTorch in {dtype} is so far off here "
@@ -72,9 +73,40 @@ def assert_matches(
             )
 
 
+def _expected_parts(problem: Problem) -> list[Tensor]:
+    """Which rows are close, then the fields of `Expected` for the output and for the lse."""
+    batch, heads, queries, _ = problem.query.shape
+    step = max(1, _SCORES_AT_ONCE // max(1, batch * heads * problem.key.shape[2]))
+    whole: list[Tensor] = []
+    for start in range(0, max(queries, 1), step):
+        rows = slice(start, start + step)
+        expected = expect_rows(problem, rows)
+        _check_hidden_values(problem, expected.kept)
+        parts = [expected.is_close]
+        for plain, exact, leeway in expected.results.values():
+            parts += [plain, exact, torch.zeros_like(exact) if leeway is None else leeway]
+        whole = whole or [x.new_empty(batch, heads, queries, *x.shape[3:]) for x in parts]
+        for result, part in zip(whole, parts, strict=True):
+            result[:, :, rows] = part
+    return whole
+
+
+def _check_hidden_values(problem: Problem, kept: Tensor) -> None:
+    is_finite = problem.value.isfinite().all(-1)
+    if is_finite.all():
+        return
+    group = kept.shape[1] // is_finite.shape[1]
+    if (~kept & ~is_finite.repeat_interleave(group, 1)[:, :, None]).any():
+        raise ValueError(
+            "value holds NaN or an infinity at a key that some query does not attend to, and that "
+            "cannot be judged: a kernel may skip the key, or multiply it by 0. Pass "
+            "value.nan_to_num(0, 0, 0) to require that it is skipped"
+        )
+
+
 def _check_promise(precision: Any, output: Tensor, plain: Tensor, exact: Tensor) -> None:
     __tracebackhide__ = True
-    found = _rounding.deviation(precision, output, plain, exact)
+    found = rounded_deviation(precision, output, plain, exact)
     if not found.passes:
         raise AssertionError(
             f"a head of output is off by {found.error:.2e} of its norm; "
@@ -113,7 +145,7 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any])
 
 def _check_enough_rows(problem: Problem, is_close: Tensor) -> None:
     close, rows = int(is_close.sum()), is_close.numel()
-    if close > most_close_rows(problem, rows) or 0 < close == rows:
+    if close > most_close_rows(problem.query.shape[-1], rows) or 0 < close == rows:
         raise ValueError(
             f"top_k cannot be judged: in {close} of {rows} rows, the k-th and the next score are "
             "so close that rounding decides which key stays. Use random inputs or small integers, "

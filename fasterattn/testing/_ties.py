@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fasterattn._core.problem import Problem, score_dtype
 from fasterattn.backends import reference
-from fasterattn.testing._verify import score_rounding
 
 _MANTISSA_BITS = 53  # of float64
+_LEAST_ROUNDING = 4  # epsilons of a score: for its scale, its bias and a short dot product
+_MOST_CLOSE_ROWS = 0.01  # at that rounding
 
 
 class Leeway(NamedTuple):
@@ -23,16 +24,16 @@ class Leeway(NamedTuple):
 
 def leeway(
     problem: Problem, scores: Tensor, output: Tensor, lse: Tensor, dtype: torch.dtype
-) -> Leeway:
-    """For a float64 `problem` with its `scores` and results, whose inputs came in `dtype`."""
-    none = Leeway(torch.zeros_like(output), torch.zeros_like(lse), torch.zeros_like(lse).bool())
+) -> Leeway | None:
+    """For a float64 `problem` with its `scores` and results, whose inputs came in `dtype`. None if
+    no row is in doubt."""
     if problem.top_k is None or problem.top_k >= scores.shape[-1]:
-        return none
+        return None
     last, following = scores.topk(problem.top_k + 1).values[..., -2:].unbind(-1)
     margin = score_rounding(problem, last, dtype)
     is_close = (last - following <= margin) & following.isfinite() & lse.isfinite()
     if not is_close.any():
-        return none
+        return None
     contested = is_close[..., None] & ((scores - last[..., None]).abs() <= margin[..., None])
     is_tied = is_close & _are_equal(scores, contested)
     if is_tied.any():
@@ -44,9 +45,34 @@ def leeway(
     share, kept_share = weights.sum(-1), (weights * (scores >= last[..., None])).sum(-1)
     lightest = weights.masked_fill(~contested, math.inf).amin(-1).masked_fill(~is_close, 0)
     least_sum = (1 - kept_share).clamp(min=0) + lightest
-    sizes = reference.per_query_head(problem.value, problem).abs()
+    sizes = reference.per_query_head(problem.value, problem).nan_to_num(0, 0, 0).abs()
     moved = (weights @ sizes + share[..., None] * output.abs()) / least_sum[..., None]
+    if problem.seed is not None:  # the bound is for weights that sum to 1 at most
+        moved = moved / (1 - problem.dropout_p)
     return Leeway(moved.nan_to_num(0), torch.maximum(share.log1p(), -least_sum.log()), is_close)
+
+
+def score_rounding(problem: Problem, score: Tensor, dtype: torch.dtype) -> Tensor:
+    """[B, H, L]: how far rounding may move a row's `score` against another, for `dtype` inputs."""
+    # A dot product's rounding follows the size of its terms, even where they cancel.
+    typical_key = problem.key.detach().nan_to_num(0, 0, 0).square().mean().sqrt()
+    terms = abs(problem.score_scale) * problem.query.detach().norm(dim=-1) * typical_key
+    epsilons = _epsilons(problem.query.shape[-1])
+    return epsilons * torch.finfo(score_dtype(dtype)).eps * (score.abs() + terms)
+
+
+def most_close_rows(head_size: int, rows: int) -> int:
+    """How many of `rows` may be in doubt. Random inputs give more as the rounding grows."""
+    return math.ceil(_MOST_CLOSE_ROWS * _epsilons(head_size) / _LEAST_ROUNDING * rows)
+
+
+def _epsilons(head_size: int) -> float:
+    """A dot product of E terms rounds E partial sums, and those errors add as a random walk does.
+
+    The difference of two scores then has a deviation of about sqrt(E) / 8 epsilons; and of twice
+    that from a GPU's matrix units, which cut their sums. The 2 is for TF32's rounded operands.
+    """
+    return max(_LEAST_ROUNDING, 2 + math.sqrt(head_size))
 
 
 def _are_equal(numbers: Tensor, chosen: Tensor) -> Tensor:

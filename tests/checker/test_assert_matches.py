@@ -8,7 +8,7 @@ from support.sdpa_functions import CORRECT, WRONG_OUTPUTS
 
 from fasterattn import SparseMask, attention
 from fasterattn.backends import reference
-from fasterattn.testing import _expected, assert_matches
+from fasterattn.testing import _matches, assert_matches
 from fasterattn.testing._cases import CASES, inputs
 from fasterattn.testing._function import DTYPES
 
@@ -73,12 +73,12 @@ OPTIONS = {
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options_in_blocks_of_rows(name, dtype, monkeypatch):
-    monkeypatch.setattr(_expected, "_SCORES_IN_A_BLOCK", 2 * 4 * 20 * 37)
+    monkeypatch.setattr(_matches, "_SCORES_AT_ONCE", 2 * 4 * 20 * 37)
     assert_is_judged(*operands(dtype=dtype), **OPTIONS[name]())
 
 
 def test_long_inputs_never_have_all_their_scores_in_memory(monkeypatch):
-    monkeypatch.setattr(_expected, "_SCORES_IN_A_BLOCK", 10_000)
+    monkeypatch.setattr(_matches, "_SCORES_AT_ONCE", 10_000)
     sizes, scores = [], reference.scores
     monkeypatch.setattr(
         reference, "scores", lambda *given: sizes.append((x := scores(*given)).numel()) or x

@@ -26,8 +26,8 @@ def test_a_correct_function_raises_no_alarm(number):
     name, function = [*CORRECT.items()][number]
     for seed, case in enumerate(CASES):  # the functions together take each case in each dtype
         found = run_case(function, case, DTYPES[(number + seed) % len(DTYPES)], CPU, seed)
-        permitted = {"ok", "unsupported"} if name == "torch flash" else {"ok"}
-        assert [x for x in found if x.status not in permitted] == []
+        found = [x for x in found if "No available kernel" not in str(x) or name != "torch flash"]
+        assert [x for x in found if x.status != "ok"] == []
 
 
 @pytest.mark.parametrize(("function", "case"), WRONG_OUTPUTS)
@@ -117,8 +117,56 @@ def test_refusals_are_returned_and_cost_no_other_case(few_cases):
 def test_a_mismatch_or_no_case_at_all_fails(few_cases):
     with pytest.raises(AssertionError, match="causal, float64, forward: output is off by"):
         check_function(causal_off_by_one)
-    with pytest.raises(AssertionError, match="refuses every case.*ZeroDivisionError"):
-        check_function(lambda *_, **__: 1 / 0)
+    with pytest.raises(AssertionError, match="refuses every case.*NotImplementedError"):
+        check_function(raising(NotImplementedError))
+    with pytest.raises(AssertionError, match="causal, float32, forward: ZeroDivisionError"):
+        check_function(lambda *operands, is_causal=False: 1 / 0 if is_causal else sdpa(*operands))
+
+
+def raising(kind):
+    def function(*_, **__):
+        raise kind(
+            "this is on a line of its own, as long messages are once they have been formatted",
+        )
+
+    return function
+
+
+def asserting(query, *_, **__):
+    assert query.shape[-1] == 7
+
+
+def unpacking(query, *_, **__):
+    _, _, _ = query.shape
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        *((raising(kind), "unsupported") for kind in (NotImplementedError, ValueError, TypeError)),
+        (lambda *operands, **options: raising(ValueError)(), "unsupported"),
+        (lambda *operands, **options: (lambda: None)(**options), "unsupported"),
+        *((raising(kind), "crash") for kind in (RuntimeError, IndexError, KeyError, MemoryError)),
+        (asserting, "crash"),
+        (unpacking, "crash"),
+        (lambda query, *_, **__: query + None, "crash"),
+        (lambda query, *_, **__: query @ query, "crash"),
+        (lambda query, *_, **__: torch.nn.functional.dropout(query, 2), "crash"),
+        (lambda *operands, **_: (lambda: None)(is_casual=True), "crash"),
+    ],
+)
+def test_only_a_deliberate_refusal_is_unsupported(function, status):
+    assert [found for found, _ in outcomes(function, "causal")] == [status] * 2
+
+
+def test_a_backward_that_crashes():
+    def function(*operands):
+        output = sdpa(*operands)
+        if output.requires_grad:
+            output.register_hook(lambda grad: grad[99])
+        return output
+
+    assert [status for status, _ in outcomes(function)] == ["ok", "crash"]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.autocast])

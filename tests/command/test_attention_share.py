@@ -9,9 +9,9 @@ from drop_ins import tiny_models
 from support.comparing import report, run, saved
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fasterattn._bench.attention_share import attention_share
-from fasterattn.cli import _comparison
-from fasterattn.cli.errors import CommandError
+from fasterattn._bench.errors import CommandError
+from fasterattn._bench.models import comparison
+from fasterattn._bench.models.attention_share import attention_share
 
 CPU = torch.device("cpu")
 
@@ -39,7 +39,7 @@ class Clock(TorchDispatchMode):
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr("fasterattn._bench.attention_share.perf_counter", clock.spent.total)
+    monkeypatch.setattr("fasterattn._bench.models.attention_share.perf_counter", clock.spent.total)
     return clock
 
 
@@ -99,7 +99,7 @@ def test_compare_reports_the_share_of_the_models_own(
         assert len(kernel_calls) == before > 0
         return share
 
-    monkeypatch.setattr(_comparison, "attention_share", on_the_clock)
+    monkeypatch.setattr(comparison, "attention_share", on_the_clock)
     folder = saved(tmp_path, tiny_models.build("gpt2", "eager"))
     found = report(capsys, folder, "--mode", mode, "--device=cpu")
     assert found["attention_share"] == clock.planted_share()

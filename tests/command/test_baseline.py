@@ -3,34 +3,42 @@
 import itertools
 import json
 import math
+import os
 import random
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from fasterattn._bench import runner
-from fasterattn._bench.runner import Trial
-from fasterattn._bench.timers import CpuTimer
+from fasterattn._bench.harness import load, race
+from fasterattn._bench.harness.runner import Trial
+from fasterattn._bench.harness.timers import CpuTimer
 from fasterattn.cli import main
 
 TINY = ["bench", "--only=tiny", "--seconds=0"]
 FORMAT_1 = Path(__file__).parents[1] / "data/bench-format-1.json"
 USUAL = (1.0, 2.0, 5.0)  # milliseconds of fasterattn, sdpa and textbook
 SLOW, FAST = (1.25, 2.0, 5.0), (0.8, 2.0, 5.0)
+NOISY = "too noisy to tell"
+STATUS = {"slower": 1, NOISY: 2}
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """A function that sets the times of each measurement to come. It returns those left over."""
     # Or a first call that a busy machine holds up would be timed by the real clock.
-    monkeypatch.setattr(runner, "_LONG_CALL_SECONDS", math.inf)
+    monkeypatch.setattr(race, "_LONG_CALL_SECONDS", math.inf)
+    monkeypatch.setattr(load.Load, "share", lambda _: 0)
 
     def play(*runs):
         times = itertools.chain(*runs)
 
         def sampler(*_):
-            seconds = next(times) / 1e3
-            return lambda: seconds
+            rounds = next(times)
+            rounds = rounds if isinstance(rounds, list) else [rounds]
+            return itertools.cycle([each / 1e3 for each in rounds]).__next__
 
         monkeypatch.setattr(CpuTimer, "sampler", sampler)
         return times
@@ -64,10 +72,16 @@ def judged(path, capsys, *flags):
         ([(3.0, 6.0, 15.0)], "same"),  # a busy machine
         ([(1.0, 2.0, 1.5)], "same"),  # SDPA is the yardstick
         ([SLOW, SLOW], "slower"),
-        ([(0.625, 1.0, 2.5)] * 2, "slower"),  # although its time is shorter
+        ([(0.9, 1.5, 2.5)] * 2, "slower"),  # although its time is shorter
+        ([(0.625, 1.0, 2.5)] * 2, NOISY),  # the control moved far more than the ratio
+        ([(2.0, 5.0, 9.0)] * 2, NOISY),
+        ([([1.25, 1.6, 1.6], 2.0, 5.0)] * 2, NOISY),
+        ([([1.0, 1.3, 1.3], 2.0, 5.0)] * 2, NOISY),  # which could hide a slowdown
+        ([([2.0, 2.6, 2.6], 2.0, 5.0)] * 2, "slower"),  # beyond any of that noise
+        ([([1.0, 2.0, 2.0], [2.0, 4.0, 4.0], 5.0)], "same"),
         ([SLOW, USUAL, USUAL], "same"),
         ([(1.1, 2.0, 5.0), SLOW, SLOW], "slower"),
-        ([SLOW, USUAL, FAST], "same"),
+        ([SLOW, USUAL, FAST], NOISY),
         ([FAST, FAST], "faster"),
     ],
 )
@@ -75,7 +89,7 @@ def test_the_verdict(runs, verdict, saved, clock, capsys):
     unused = clock(*runs)
     status, report = judged(saved, capsys)
     [change] = report["changes"]
-    assert (status, change["verdict"], change["peer"]) == (verdict == "slower", verdict, "sdpa")
+    assert (status, change["verdict"], change["peer"]) == (STATUS.get(verdict, 0), verdict, "sdpa")
     assert change["speedup"] == report["results"][1]["speedup"]
     assert not list(unused)
 
@@ -84,9 +98,9 @@ def test_the_verdict(runs, verdict, saved, clock, capsys):
 def test_ten_noisy_runs_agree(slowdown, saved, clock, capsys):
     draw = random.Random(0).uniform
     for _ in range(10):
-        load = draw(0.5, 2)
+        pace = draw(0.8, 1.2)
         times = (slowdown, *USUAL[1:])
-        clock(*([time * load * draw(1, 1.1) for time in times] for _ in range(3)))
+        clock(*([time * pace * draw(1, 1.08) for time in times] for _ in range(3)))
         assert judged(saved, capsys)[0] == (slowdown > 1)
 
 
@@ -95,9 +109,68 @@ def test_a_regression_is_printed(saved, clock, capsys):
     before = saved.read_text()
     assert main([*TINY, f"--baseline={saved}"]) == 1
     printed = capsys.readouterr()
-    assert all(text in printed.out for text in ("2.00x", "1.60x", "+25%", "REGRESSION"))
+    assert all(text in printed.out for text in ("2.00x", "1.60x", "0.80x", "REGRESSION"))
     assert "Regression in tiny call 1,8,1,64 on 32" in printed.err
     assert saved.read_text() == before
+
+
+@pytest.mark.parametrize("run", ["the baseline", "this run"])
+@pytest.mark.parametrize("times", [USUAL, SLOW, FAST])
+def test_nothing_is_judged_beside_a_busy_process(run, times, saved, clock, monkeypatch, capsys):
+    if run == "this run":
+        monkeypatch.setattr(load.Load, "share", lambda _: 0.3)
+    else:
+        edit(saved, lambda content: content["results"][0].update(load=0.3))
+    clock(times, times)
+    assert main([*TINY, f"--baseline={saved}"]) == 2
+    assert f"{NOISY} (other processes took 30% of the cores in {run})" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(("threads", "others", "share"), [(4, 0, 0), (4, 2, 0.5), (2, 2, 0)])
+def test_load_is_what_others_take_beyond_the_free_cores(
+    threads, others, share, tmp_path, monkeypatch
+):
+    def passed(seconds):
+        ticks = int(seconds * os.sysconf("SC_CLK_TCK") * (2 + others) / 4)
+        lines = [f"cpu{n} {ticks} 0 0 {99 * seconds} 0 0 0 0 0 0\n" for n in ("", *range(8))]
+        (tmp_path / "stat").write_text("".join(lines))
+        clock = SimpleNamespace(perf_counter=lambda: seconds, process_time=lambda: 2 * seconds)
+        monkeypatch.setattr(load, "time", clock)
+
+    monkeypatch.setattr(load, "_COUNTS", tmp_path / "stat")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    passed(100)
+    measured = load.Load()
+    passed(200)
+    assert measured.share() == pytest.approx(share, abs=0.001)
+
+
+def test_a_users_function_is_what_is_judged(clock, tmp_path, capsys):
+    flags = "--shape=1,1,16,8", "--backward", "--function=fasterattn:scaled_dot_product_attention"
+    clock((1.0, 1.0, 2.0, 5.0))
+    assert main(["bench", *flags, "--seconds=0", f"--json={tmp_path / 'f.json'}"]) == 0
+    capsys.readouterr()
+    clock(*[(1.0, 1.5, 2.0, 5.0)] * 2)
+    status, report = judged(tmp_path / "f.json", capsys, *flags)
+    assert (status, report["changes"][0]["contender"]) == (1, flags[2].partition("=")[2])
+
+
+def test_each_row_shows_its_own_speed_up(clock, capsys):
+    clock(USUAL)
+    assert main(TINY) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if " ms " in line]
+    assert [line.partition(" ms ")[2].split()[0] for line in lines] == ["2.00x", "*1.00x", "0.40x"]
+
+
+def test_no_share_of_a_limit_passes_the_whole(clock, capsys):
+    shares = []
+    for milliseconds in (1e3, 1e-9):
+        clock((milliseconds, 2.0, 5.0))
+        assert main([*TINY, "--json"]) == 0
+        shares.append(json.loads(capsys.readouterr().out)["results"][0]["ceiling_share"])
+    assert 0 < shares[0] < 1 and shares[1] is None
 
 
 def test_our_own_kernel_is_no_yardstick_for_top_k(clock, tmp_path, capsys):
@@ -156,6 +229,7 @@ def test_a_bad_baseline_is_refused_before_any_timing(saved, monkeypatch, capsys)
         (good | {"format_version": 2}, [], "format_version 2"),
         (good | {"results": []}, [], "holds no measurements"),
         (good | {"results": [ours | {"seconds": 0}]}, [], "seconds 0, expected a positive"),
+        (good | {"results": [ours | {"load": "high"}]}, [], "load 'high', expected a number"),
         (good | {"results": [ours, ours]}, [], "twice"),
         (good | {"results": [ours | {"family": "mine"}]}, [], "give the same flags again"),
         (good, ["--shape=1,1,4,8"], "has no case of this run"),

@@ -8,16 +8,17 @@ import pytest
 import torch
 from support.rounding import no_guard
 
-from fasterattn._bench.case import WrongResult
-from fasterattn._bench.registry import SUITES
+from fasterattn._bench.cases.suites import SUITES
+from fasterattn._bench.harness.case import WrongResult
 from fasterattn._core.extension import extension
 from fasterattn.backends import cpu
-from fasterattn.cli import _bench_cases, bench, main
+from fasterattn.cli import bench, main
+from fasterattn.cli.bench import choosing
 
 
 def chosen(*flags, on_gpu=False):
     bench.add_arguments(parser := argparse.ArgumentParser())
-    return _bench_cases.chosen(parser.parse_args(flags), on_gpu, None)
+    return choosing.chosen(parser.parse_args(flags), on_gpu, None)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,14 @@ def chosen(*flags, on_gpu=False):
         ("--window 5 --dtype bfloat16", "bfloat16, window 4,0, forward"),
         ("--window 3,2 --keys 50 --dtype float16", "float16, window 3,2, forward"),
         ("--top-k 4 --causal --backward", "float32, causal, k=4, forward+backward"),
+        ("--padding 0.3", "float32, 30% padding, forward"),
+        ("--bias --causal --backward", "float32, causal, bias, forward+backward"),
+        ("--padding .6 --bias --causal", "float32, causal, 60% padding, bias, forward"),
+        (
+            "--padding .1 --bias --window 9 --keys 50",
+            "float32, window 8,0, 10% padding, bias, forward",
+        ),
+        ("--precision low --padding 0", "float32, low precision, forward"),
         ("--dtype float64 --key-heads 1 --causal", "float64, 1 key heads, causal, forward"),
     ],
 )
@@ -59,6 +68,18 @@ def test_the_kernel_gets_what_the_flags_say(monkeypatch):
     assert gradients[2].any((0, 1, 3)).tolist() == [False] * 10 + [True] * 10
 
 
+@pytest.mark.parametrize(("batch", "share"), [(1, 0.3), (8, 0.3), (8, 0.8)])
+def test_padding_bias_and_precision_reach_the_kernel(batch, share, kernel_calls):
+    [case] = chosen(f"--shape={batch},2,200,16", f"--padding={share}", "--bias", "--precision=low")
+    contest = case.prepare(torch.device("cpu"), "cpu")
+    contest.contenders["fasterattn"]()
+    problem = kernel_calls[-1][1]
+    assert (problem.precision, problem.bias.shape[1:]) == ("low", (2, 200, 200))
+    assert problem.mask.float().mean() == pytest.approx(1 - share, abs=0.005)
+    assert len(problem.mask[:, 0, 0].sum(-1).unique()) == batch
+    assert not contest.has_limit
+
+
 @pytest.mark.parametrize("text", ["1,2,3,4", "1x2x3x4", "[1, 2, 3, 4]", "(1, 2, 3, 4)"])
 def test_a_shape_as_users_write_it(text):
     assert chosen("--shape", text)[0].shape == (1, 2, 3, 4)
@@ -76,7 +97,15 @@ def test_a_shape_as_users_write_it(text):
         ("--shape 1,2,8,4 --keys 4 --causal", "fewer than the 8 queries"),
         ("--shape 4096,64,1048576,128", "too large"),
         ("--causal", "--causal needs --shape"),
-        ("--only DINOv2", "it is in --suite models"),
+        ("--padding 0", "--padding needs --shape"),
+        ("--function math:sin", "--function needs --shape"),
+        *((f"--shape 1,2,3,4 --padding={x}", "--padding") for x in ("1", "-0.1", "30%", "nan")),
+        ("--shape 1,2,3,4 --precision medium", "--precision"),
+        ("--shape 1,2,3,4 --precision low --backward", "does nothing with --backward"),
+        ("--shape 1,2,3,4 --function math:sin --top-k 2", "has no k"),
+        ("--shape 1,2,3,4 --function math:absent", "cannot find absent"),
+        ("--shape 1,64,1048576,1 --bias", "too large"),
+        ("--only distilgpt2", "it is in --suite models"),
     ],
 )
 def test_a_bad_choice_is_named(flags, message, capsys):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support.processes import run_python
 
-from fasterattn._bench import mkl, processor
+from fasterattn._bench.harness import mkl, processor
 from fasterattn.cli import main
 
 TINY = ["bench", "--only=tiny", "--seconds=0"]

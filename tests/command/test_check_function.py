@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from fasterattn.cli import _function_check, main
+from fasterattn.cli import main
+from fasterattn.cli.check import function
 from fasterattn.testing._cases import CASES
 
 SOURCE = """
@@ -38,6 +39,10 @@ def refuses(*operands, **options):
     raise NotImplementedError("needs [/bold] a GPU")
 
 
+def crashes(query, key, value, is_causal=False):
+    return query[len(query)] if is_causal else sdpa(query, key, value)
+
+
 def exits(*operands, **options):
     sys.exit(0)
 """
@@ -49,7 +54,7 @@ def users_folder(tmp_path, monkeypatch):
     (tmp_path / "users_typo.py").write_text("def f(:\n")
     (tmp_path / "users_script.py").write_text("raise SystemExit(0)\n")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_function_check, "CASES", {x: CASES[x] for x in ("short", "causal")})
+    monkeypatch.setattr(function, "CASES", {x: CASES[x] for x in ("short", "causal")})
     path = [*sys.path]
     yield
     sys.modules.pop("users_kernel", None)
@@ -77,7 +82,9 @@ def test_what_is_unsupported_is_listed_with_its_reason(capsys):
     printed = capsys.readouterr().out
     assert "Unsupported (short): no backward pass" in printed
     assert "Unsupported (causal): TypeError: simple() got an unexpected keyword" in printed
-    assert printed.endswith("matches the reference on cpu: 1 ok, 0 mismatch, 3 unsupported.\n")
+    assert printed.endswith(
+        "matches the reference on cpu: 1 ok, 0 mismatch, 0 crash, 3 unsupported.\n"
+    )
 
 
 def test_a_mismatch(capsys):
@@ -87,11 +94,18 @@ def test_a_mismatch(capsys):
     assert json.loads(capsys.readouterr().out)["passed"] is False
 
 
-@pytest.mark.parametrize(("name", "reason"), [("refuses", "[/bold] a GPU"), ("exits", "Exit: 0")])
-def test_refusing_every_case_fails(name, reason, capsys):
+@pytest.mark.parametrize(
+    ("name", "verdict", "reason"),
+    [
+        ("refuses", "refuses every case", "[/bold] a GPU"),
+        ("exits", "CRASHES", "Exit: 0"),
+        ("crashes", "CRASHES on cpu: 2 ok, 0 mismatch, 2 crash", "Crash (causal): IndexError"),
+    ],
+)
+def test_a_crash_fails_and_so_does_refusing_every_case(name, verdict, reason, capsys):
     assert check(name, "--dtype", "float32") == 1
     printed = capsys.readouterr().out
-    assert "refuses every case" in printed and reason in printed
+    assert verdict in printed and reason in printed
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,11 @@ import pytest
 import torch
 from support.processes import run_python
 
-from fasterattn._bench import calls, peers
-from fasterattn._bench.case import OURS
-from fasterattn._bench.registry import SUITES
-from fasterattn._bench.runner import Trial
+from fasterattn._bench import peers
+from fasterattn._bench.cases import calls
+from fasterattn._bench.cases.suites import SUITES
+from fasterattn._bench.harness.case import OURS
+from fasterattn._bench.harness.runner import Trial
 from fasterattn._core.extension import extension
 from fasterattn.backends import cpu
 from fasterattn.cli import check, main
@@ -70,7 +71,7 @@ def test_check_full_gives_a_gpu_every_case_of_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(check, "_has_gpu_to_check", lambda: True)
     monkeypatch.setattr(check, "_GPU_DEVICE", "cpu")
     monkeypatch.setattr(check._verify, "compare", record)
-    monkeypatch.setattr(check._check_cases, "step_deviations", lambda *_: [])
+    monkeypatch.setattr(check.cases, "step_deviations", lambda *_: [])
     assert main(["check", "--full"]) == 0
     assert compared["triton"] == [x for x in compared["cpu"] if x[0] is not torch.float64] != []
     progress = capsys.readouterr().err

@@ -7,11 +7,11 @@ import transformers
 from drop_ins import hub, tiny_models
 from support.comparing import WORDS, report, run, saved
 
+from fasterattn._bench.errors import CommandError
+from fasterattn._bench.models.report import Report, Result
 from fasterattn._core.extension import extension
-from fasterattn.cli._comparison_table import print_report
-from fasterattn.cli._report import Report, Result
 from fasterattn.cli.compare import read_text
-from fasterattn.cli.errors import CommandError
+from fasterattn.cli.compare.table import print_report
 
 TEXT = "Café on the river.\n\nIt rose — over the post."
 
@@ -172,3 +172,33 @@ def test_distilgpt2_runs_1024_tokens(capsys, kernel_calls):
     assert {problem.query.shape[2] for _, problem in kernel_calls} == {1024}
     assert dense["agreement"] == 1 and sparse["error"] > 1000 * dense["error"]
     assert own["perplexity"] < sparse["perplexity"] < 2 * own["perplexity"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "figures"),
+    [
+        ("BertForSequenceClassification", {"num_labels": 3}, {"agreement", "kl_divergence"}),
+        ("BertForTokenClassification", {"num_labels": 3}, {"agreement", "kl_divergence"}),
+        ("BertForQuestionAnswering", {}, {"agreement", "kl_divergence"}),
+        ("BertForMaskedLM", {}, {"agreement", "kl_divergence", "perplexity"}),
+        ("BertModel", {}, {"least_cosine"}),
+        ("BertForSequenceClassification", {"num_labels": 1}, set()),
+        ("BertForTokenClassification", {"num_labels": 1}, set()),
+        ("BertForSequenceClassification", {"problem_type": "regression"}, set()),
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, set()),
+        ("ElectraForPreTraining", {}, set()),  # a score for each token
+        ("BertForPreTraining", {}, set()),
+    ],
+)
+def test_a_quality_figure_suits_the_head(kind, settings, figures, tmp_path, capsys):
+    model_class = getattr(transformers, kind)
+    config = model_class.config_class(
+        vocab_size=10, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=2, initializer_range=0.5, **settings,
+    )  # fmt: skip
+    found = report(capsys, saved(tmp_path, model_class(config)), "--top-k=1")
+    sparse = found["results"][-1]
+    names = "agreement", "kl_divergence", "perplexity", "least_cosine"
+    assert {name for name in names if sparse[name] is not None} == figures
+    assert (found["choices"] is not None) == ("agreement" in figures)
+    assert sparse["error"] > 1e-3 * found["largest"]

@@ -1,7 +1,9 @@
 """`compare` with other modes, dtypes and batches, and on images and sound."""
 
 import functools
+import itertools
 import json
+import math
 
 import pytest
 import torch
@@ -9,9 +11,10 @@ import transformers
 from drop_ins import tiny_models
 from support.comparing import report, run, saved
 
-from fasterattn._bench.timers import CPU
-from fasterattn.cli import _loading, _scores
-from fasterattn.cli.errors import CommandError
+from fasterattn._bench.errors import CommandError
+from fasterattn._bench.harness import race
+from fasterattn._bench.harness.timers import CPU
+from fasterattn._bench.models import loading, scores
 
 ON_CPU = "--device=cpu"  # where `kernel_calls` listens
 
@@ -46,10 +49,11 @@ def queries(kernel_calls):
 
 
 def test_the_output_ends_with_the_figures_and_a_verdict(checkpoint, capsys, monkeypatch):
-    times = iter([2.0, 1.0] * 2)
-    monkeypatch.setattr(CPU, "seconds", lambda _: next(times))
+    times = iter([2.0, 1.0])
+    monkeypatch.setattr(CPU, "sampler", lambda *_: itertools.repeat(next(times)).__next__)
+    monkeypatch.setattr(race, "_LONG_CALL_SECONDS", math.inf)
     monkeypatch.setattr(CPU, "peak_bytes", lambda _: 77 * 2**20)
-    monkeypatch.setattr("fasterattn.cli._comparison.attention_share", lambda *_: 0.75)
+    monkeypatch.setattr("fasterattn._bench.models.comparison.attention_share", lambda *_: 0.75)
     assert run(checkpoint("gpt2"), "--repeats=2", ON_CPU) == 0
     output = capsys.readouterr().out
     assert output.count(" 77 ") == 2
@@ -73,12 +77,12 @@ def test_dtype_and_batch_reach_the_kernels(checkpoint, capsys, kernel_calls):
 
 
 def test_16_bit_logits_are_scored_in_float32_piece_by_piece(monkeypatch):
-    monkeypatch.setattr(_scores, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(scores, "_PIECE_ELEMENTS", 100)
     found, own = (9 * torch.randn(2, 2, 7, 30)).bfloat16()
     targets = torch.randint(30, (2, 7)).index_fill(1, torch.tensor(6), -100)
     loss = torch.nn.functional.cross_entropy(found.float().mT, targets)
-    assert _scores.perplexity(found, targets) == pytest.approx(float(loss.exp()), rel=1e-5)
-    assert _scores.error(found, own) == (found.float() - own.float()).abs().max()
+    assert scores.perplexity(found, targets) == pytest.approx(float(loss.exp()), rel=1e-5)
+    assert scores.error(found, own) == (found.float() - own.float()).abs().max()
 
 
 @pytest.mark.parametrize("model_type, tokens", [("llama", 34), ("t5", 40), ("whisper", None)])
@@ -92,8 +96,8 @@ def test_generation(model_type, tokens, checkpoint, capsys, kernel_calls):
 
 
 def test_training_has_dropout_only_when_timed(checkpoint, capsys, monkeypatch, kernel_calls):
-    tasks, load = [], _loading.load
-    monkeypatch.setattr(_loading, "load", lambda request: tasks.append(load(request)) or tasks[0])
+    tasks, task = [], loading.Checkpoint.task
+    monkeypatch.setattr(loading.Checkpoint, "task", lambda *x: tasks.append(task(*x)) or tasks[0])
     _, dense, sparse = report(capsys, checkpoint("gpt2"), "--mode=train", "--top-k=2", ON_CPU)[
         "results"
     ]
@@ -105,9 +109,9 @@ def test_training_has_dropout_only_when_timed(checkpoint, capsys, monkeypatch, k
 
 def test_training_skips_no_layer(checkpoint, capsys, kernel_calls):
     found = report(capsys, checkpoint("wav2vec2"), "--mode=train", "--audio-seconds=1", ON_CPU)
-    timed = [p for name, p in kernel_calls if name == "backward" and p.dropout_p]
-    assert len(timed) == 2 * 3  # layers, in the warm-up, the round and the memory's run
-    assert "LayerDrop is off" in found["notes"][-1]
+    names = "".join(name[0] for name, problem in kernel_calls if problem.dropout_p)
+    assert names and not names.replace("ffbb", "")  # both layers, in each step
+    assert "LayerDrop is off" in " ".join(found["notes"])
 
 
 @pytest.mark.parametrize(
@@ -149,8 +153,10 @@ def test_the_processor_sets_the_image_size(tmp_path, capsys):
         ("gpt2", ["--image-size=32"], "--image-size is for image input"),
         ("vit", ["--audio-seconds=1"], "--audio-seconds is for sound input"),
         ("whisper", ["--audio-seconds=5"], "brings every sound to one length"),
-        ("gpt2", ["--new-tokens=4"], "--new-tokens needs --mode generate"),
+        ("gpt2", ["--new-tokens=4"], "--new-tokens needs --mode generate or decode"),
         ("bert", ["--mode=generate"], "needs a model that generates"),
+        ("whisper", ["--mode=decode", "--new-tokens=2"], "--mode decode needs a decoder"),
+        ("gpt2", ["--mode=decode", "--unpad"], "--unpad does nothing in --mode decode"),
         ("vit", ["--mode=generate"], "needs a model that generates"),
         ("gpt2", ["--mode=generate", "--new-tokens=39"], "leaves no room for a text"),
         ("whisper", ["--mode=generate", "--new-tokens=20"], "must be at most 19"),
@@ -209,3 +215,12 @@ def test_generation_tries_each_cache(dtype, tmp_path, capsys, kernel_calls):
     steps = {x.key.dtype for _, x in kernel_calls if x.query.shape[2] == 1}
     assert steps == {getattr(torch, dtype), torch.bfloat16, torch.uint8}
     assert run(*flags) == 0 and "MB in the cache after the prompt: own" in capsys.readouterr().out
+
+
+def test_decoding_times_the_steps_alone(checkpoint, capsys, kernel_calls):
+    found = report(capsys, checkpoint("llama"), "--mode=decode", "--new-tokens=3", ON_CPU)
+    assert [row["cache"] for row in found["results"]] == [None, None, "float32", "bfloat16", "int8"]
+    assert [row["same_tokens"] for row in found["results"][:3]] == [3, 3, 3]
+    assert {(p.query.shape[2], p.key.shape[2]) for _, p in kernel_calls[-12:]} == {
+        (1, 38), (1, 39), (1, 40)
+    }  # fmt: skip

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from fasterattn.cli._report import Report, Result
-from fasterattn.cli._verdict import verdict
+from fasterattn._bench.models.report import Report, Result
+from fasterattn.cli.compare.verdict import verdict
 
 STEADY = (1.0, 1.0, 1.0)
 
@@ -14,7 +14,9 @@ def judged(own, dense, sparse=None, error=0.0, **fields):
 
     rows = [row(None, own, 0.0, 1.0, 20.0), row(None, dense, error, 1.0, 20.0)]
     rows += [row(64, sparse, 3.0, 0.75, 31.0)] if sparse else []
-    return verdict(Report("m", "decoder", "cpu", 9, 9, "logit", 10.0, "", rows, **fields))
+    return verdict(
+        Report("m", "decoder", "cpu", 9, 9, "logit", 10.0, "", rows, choices=8, **fields)
+    )
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,7 @@ def test_other_results_are_no_plain_yes():
 
 def test_top_k_comes_with_its_cost():
     text = judged(STEADY, STEADY, (0.5,) * 3).text
-    assert "k=64 gives 2.00x, with 25.0% of first choices changed and perplexity 31.00" in text
+    assert "k=64 gives 2.00x, with 2 of 8 first choices changed and perplexity 31.00" in text
     assert "cost in quality" in judged(STEADY, STEADY, (0.5,) * 3, synthetic=True).text
 
 
@@ -63,8 +65,8 @@ def test_rounding_and_top_k_each_get_their_word():
         return Result("", top_k, seconds, 0.1, 0.99, 20.0, rounds, 1 / seconds, **fields)
 
     rows = [row(1), row(1), row(0.9, precision="high"), row(0.8, precision="low"), row(1, 64)]
-    text = verdict(Report("m", "decoder", "cpu", 9, 9, "logit", 1e4, "", rows)).text
-    assert 'precision="low" gives 1.25x, with 1.0% of first choices changed' in text
+    text = verdict(Report("m", "decoder", "cpu", 9, 9, "logit", 1e4, "", rows, choices=100)).text
+    assert 'precision="low" gives 1.25x, with 1 of 100 first choices changed' in text
     assert text.endswith("top-k adds no real gain.")
 
 

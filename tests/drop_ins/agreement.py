@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from fasterattn.backends import cpu
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 
 def assert_agrees(ours, theirs, *arguments, **keywords):

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 
 import fasterattn
 from fasterattn.distributed import sequence_parallel_attention
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 HEADS = 6  # splits among 2 and among 3
 

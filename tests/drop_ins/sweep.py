@@ -26,7 +26,7 @@ from drop_ins.agreement import watching_kernels
 from drop_ins.sweep_cases import PACKED, cases_for
 
 import fasterattn
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 MATCHES, OWN_ATTENTION, NO_ATTENTION = "matches", "own attention, warns", "untouched"
 MATCHES_SDPA, MATCHES_UNPACKED = "matches SDPA, not eager", "matches, refuses packing"

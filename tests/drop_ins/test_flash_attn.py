@@ -20,7 +20,7 @@ from fasterattn.flash_attn import (
     pad_input,
     unpad_input,
 )
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 OPTIONS = {
     "plain": {},

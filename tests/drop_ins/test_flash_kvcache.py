@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fasterattn import backends
 from fasterattn._operators import cache_ranges
 from fasterattn.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

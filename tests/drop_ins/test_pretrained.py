@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from support.rounding import TOLERANCES, head_errors, rounds
 
 import fasterattn
-from fasterattn._bench.models import story_tokens
+from fasterattn._bench.cases.activations import story_tokens
 from fasterattn._core.extension import extension
 
 pytestmark = pytest.mark.download

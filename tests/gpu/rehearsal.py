@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fasterattn import backends
-from fasterattn._bench import runner
-from fasterattn._bench.flash_cases import PagedCase
-from fasterattn._bench.timers import GpuTimer
+from fasterattn._bench.cases.flash import PagedCase
+from fasterattn._bench.harness import runner
+from fasterattn._bench.harness.timers import GpuTimer
 from fasterattn.cli import bench, tune
 
 CARD = "Pretend Card 80GB"

@@ -7,7 +7,7 @@ import torch
 
 import fasterattn
 from fasterattn import backends
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 pytest.importorskip("transformers", minversion="5.20")
 

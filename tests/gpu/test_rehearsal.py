@@ -14,8 +14,9 @@ from gpu.rehearsal import pretend_gpu, spoil_gradient, tiny
 
 import fasterattn
 from fasterattn import backends
-from fasterattn._bench import gpu_cases, report
-from fasterattn._bench.registry import SUITES
+from fasterattn._bench.cases import gpu
+from fasterattn._bench.cases.suites import SUITES
+from fasterattn._bench.harness import report
 from fasterattn.cli import bench, main
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,7 @@ def first(family):
 
 @pytest.mark.parametrize("suite", sorted(GPU_SUITES))
 def test_every_family_is_checked_and_timed(suite, run_tiny):
-    families = {case.family: case for case in SUITES[suite] if case not in gpu_cases.PAGED}
+    families = {case.family: case for case in SUITES[suite] if case not in gpu.PAGED}
     # Forward and backward together also check the forward pass alone.
     cases = [case for family, case in families.items() if f"{family}+backward" not in families]
     status, results, messages = run_tiny(cases)

@@ -13,10 +13,11 @@ pytest.importorskip("triton")
 import triton
 
 from fasterattn import backends
-from fasterattn._bench import patterns, tile_search
-from fasterattn._bench.case import OURS
-from fasterattn._bench.timers import GpuTimer
+from fasterattn._bench.cases import patterns
+from fasterattn._bench.harness.case import OURS
+from fasterattn._bench.harness.timers import GpuTimer
 from fasterattn.cli import main
+from fasterattn.cli.tune import search
 from fasterattn.kernels import screen, tuning, tuning_file
 from fasterattn.kernels.tuning import Entry, Slot
 
@@ -28,9 +29,9 @@ TUNE = ["tune", "--json", "--head-sizes", "64", "--kernels"]
 @pytest.fixture(autouse=True)
 def tiny_gpu(monkeypatch, tmp_path):
     pretend_gpu(monkeypatch, tmp_path / "cache")
-    timed_case = tile_search.timed_case
-    monkeypatch.setattr(tile_search, "timed_case", lambda slot: tiny(timed_case(slot)))
-    monkeypatch.setattr(tile_search, "_ROUNDS", 1)
+    timed_case = search.timed_case
+    monkeypatch.setattr(search, "timed_case", lambda slot: tiny(timed_case(slot)))
+    monkeypatch.setattr(search, "_ROUNDS", 1)
     monkeypatch.setattr(screen, "MOST_SCREENED", 12)  # so that a tiny case can keep more
 
 
@@ -65,9 +66,9 @@ def test_each_row_is_timed_and_checked_on_calls_that_use_it(kernel, monkeypatch)
     slot, used, entry = Slot(kernel, "16-bit", 64), set(), tuning.entry
     monkeypatch.setattr(tuning, "entry", lambda name, *rest: used.add(name) or entry(name, *rest))
     tuning.use_entries({})
-    tile_search.timed_case(slot).prepare(torch.device("cpu"), "triton").contenders[OURS]()
+    search.timed_case(slot).prepare(torch.device("cpu"), "triton").contenders[OURS]()
     assert kernel in used
-    for case in tile_search.checked_cases(slot):
+    for case in search.checked_cases(slot):
         used.clear()
         tuning.use_entries({})
         case.check_gradients(torch.device("cpu"), "triton")
@@ -77,7 +78,7 @@ def test_each_row_is_timed_and_checked_on_calls_that_use_it(kernel, monkeypatch)
 
 def test_the_fastest_right_tiles_are_stored_and_used_later(monkeypatch, capsys):
     shipped = tuning.shipped_entry(FORWARD)
-    candidates = filter(lambda e: tuning.suits("forward", e), tile_search.neighbours(shipped))
+    candidates = filter(lambda e: tuning.suits("forward", e), search.neighbours(shipped))
     wrong, broken, right, *_ = candidates
     time_forward_as(monkeypatch, lambda entry: {wrong: 1, broken: 1, right: 2}.get(entry, 4))
 
@@ -124,7 +125,7 @@ def test_an_interrupted_run_keeps_what_it_had_and_the_next_goes_on(monkeypatch, 
             raise KeyboardInterrupt
         return []
 
-    monkeypatch.setattr(tile_search, "checked_cases", check)
+    monkeypatch.setattr(search, "checked_cases", check)
     command = [*TUNE, "forward", "general_forward", "--tries=1"]
     assert main(command) == 130
     assert tuning.tuned_entries().keys() == {DECODE, FORWARD}

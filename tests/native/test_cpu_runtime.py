@@ -183,7 +183,7 @@ def test_no_buffer_of_queries_by_keys():
     """At this size one float32 matrix of scores would be 4,096 MB, and one of bits 128 MB."""
     megabytes = output_of("""
         import torch, fasterattn
-        from fasterattn._bench.memory import peak_bytes
+        from fasterattn._bench.harness.memory import peak_bytes
         inputs = [torch.randn(1, 1, 32768, 64, requires_grad=True) for _ in "qkv"]
         for top_k in (None, 3276):
             def step():
@@ -198,7 +198,7 @@ def test_no_buffer_of_queries_by_keys():
 def test_memory_does_not_grow_over_ten_thousand_calls():
     growth = output_of("""
         import torch, fasterattn
-        from fasterattn._bench.memory import resident_bytes
+        from fasterattn._bench.harness.memory import resident_bytes
         x = torch.randn(1, 2, 70, 8, requires_grad=True)
         mask = torch.rand(70, 70) < 0.5
         def calls(count):

@@ -16,7 +16,7 @@ from support.inputs import DTYPES, offsets, operands, some_indices, with_gaps
 from fasterattn import SparseMask
 from fasterattn._core.quantised import stored_as, widens_to
 from fasterattn.backends import reference
-from fasterattn.testing import _verify
+from fasterattn.testing import _rule, _verify
 
 CASES = int(os.environ.get("FUZZ_CASES", "60"))
 EMULATED_SHARE = 5  # with no GPU, Triton runs one case for this many on the CPU
@@ -199,7 +199,7 @@ def failures(draw_arguments, compare):
                 return [found]
             errors[found.name] = max(found.error, errors.get(found.name, 0))
             allowed[found.name] = max(found.allowed, allowed.get(found.name, 0))
-        pooled = [_verify.Deviation(name, errors[name], allowed[name]) for name in errors]
+        pooled = [_rule.Deviation(name, errors[name], allowed[name]) for name in errors]
         if not (failing := [found for found in pooled if not found.passes]):
             break
     return failing
@@ -211,8 +211,8 @@ def failures(draw_arguments, compare):
 def test_another_draw_excuses_only_a_small_result(elements, keys, excused):
     arguments = dict(zip(("query", "key", "value"), operands(9, keys), strict=True))
     exact = torch.ones(elements)
-    unlucky = _verify.deviation("output", exact + 1e-3, exact, exact)
-    lucky = _verify.deviation("output", exact, exact + 1e-3, exact)
+    unlucky = _rule.deviation("output", exact + 1e-3, exact, exact)
+    lucky = _rule.deviation("output", exact, exact + 1e-3, exact)
     draws = iter([[unlucky], [lucky]])
     assert (failures(lambda: arguments, lambda _: next(draws)) == []) == excused
 

@@ -7,7 +7,7 @@ from support.inputs import DTYPES, dtype_name, offsets, operands
 import fasterattn
 from fasterattn._functional.normalise import describe
 from fasterattn.backends import reference
-from fasterattn.testing import _verify
+from fasterattn.testing import _ties
 
 
 @pytest.mark.parametrize("top_k", [1, 2, 17, 64, 129, 130, 131, 2**70])
@@ -152,5 +152,5 @@ def test_the_allowance_for_near_ties_covers_the_rounding_of_scores(target, size)
     scores = fasterattn.attention(*inputs, return_lse=True, backend=target.backend)[1].cpu()
     problem = describe(query.double(), key.double(), value.double())
     exact = reference.scores(problem)[..., 0]
-    allowed = _verify.score_rounding(problem, exact, torch.float32)
+    allowed = _ties.score_rounding(problem, exact, torch.float32)
     assert ((scores - exact).diff().abs() <= allowed.unfold(2, 2, 1).amax(-1)).all()

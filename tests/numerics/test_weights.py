@@ -5,7 +5,7 @@ import torch
 from support.inputs import DTYPES, dtype_name, operands
 
 import fasterattn
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 
 def options_for(target, dtype=torch.float32):

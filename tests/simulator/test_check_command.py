@@ -7,7 +7,8 @@ import torch
 from gpu.rehearsal import spoil_gradient
 
 from fasterattn.backends import triton as backend
-from fasterattn.cli import _check_cases, check, main
+from fasterattn.cli import check, main
+from fasterattn.cli.check import cases
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def gpu_alone(target, monkeypatch):
 
 def test_the_short_set(simulated_launches, monkeypatch, capsys):
     assert main(["check", "--json"]) == 0
-    printed, steps = capsys.readouterr(), len(_check_cases.SHORT_SET)
+    printed, steps = capsys.readouterr(), len(cases.SHORT_SET)
     results = json.loads(printed.out)["results"]
     assert [(x["kernels"], getattr(torch, x["dtype"]).itemsize) for x in results] == [
         ("triton", 2), ("triton", 2), ("triton", 4),

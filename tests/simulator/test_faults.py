@@ -7,7 +7,7 @@ import triton.language as tl
 from simulator._machine import Fault
 from simulator.driver import MATRIX_UNITS, Kernel
 
-from fasterattn.testing._verify import deviation
+from fasterattn.testing._rule import deviation
 
 LANES = tl.constexpr(128)  # one element for each thread of four warps
 

@@ -10,10 +10,11 @@ from fasterattn.cli import compare
 WORDS = ["the", "river", "rose", "over", "post"]
 
 
-def run(*command_line):
+def run(*command_line, mode=("--mode=forward",)):
+    """With an empty `mode`, the command may try everything."""
     parser = argparse.ArgumentParser()
     compare.add_arguments(parser)
-    return compare.run(parser.parse_args(["--repeats=1", *map(str, command_line)]))
+    return compare.run(parser.parse_args(["--repeats=1", *mode, *map(str, command_line)]))
 
 
 def report(capsys, *command_line):

@@ -1,0 +1,1 @@
+"""What is timed. `suites` lists every case."""

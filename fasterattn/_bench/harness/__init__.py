@@ -1,0 +1,1 @@
+"""Checks a case, times its contenders in turn, and reports on them."""

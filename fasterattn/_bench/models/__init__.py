@@ -1,0 +1,1 @@
+"""Runs a Hugging Face model on several attentions, for `compare` and for the suites of models."""

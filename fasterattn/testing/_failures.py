@@ -1,0 +1,53 @@
+"""Tells a function that refuses a case on purpose from one that crashes on it."""
+
+import contextlib
+import linecache
+import traceback
+from collections.abc import Collection, Iterator
+
+import torch
+
+from fasterattn._core.messages import first_line
+
+
+class Failure(Exception):
+    """The function under test gave no result."""
+
+    def __init__(self, reason: str, is_refusal: bool) -> None:
+        super().__init__(reason)
+        self.is_refusal = is_refusal
+
+
+@contextlib.contextmanager
+def attempting(device: torch.device, keywords: Collection[str] = ()) -> Iterator[None]:
+    """Around a call of the user's code alone, with these `keywords`."""
+    try:
+        yield
+        if device.type == "cuda":  # or a failed launch would raise later, in our code
+            torch.cuda.synchronize(device)
+    except (Exception, SystemExit) as error:
+        kind = type(error).__name__
+        line = first_line(error) if isinstance(error, Exception) else str(error)
+        reason = kind if line == kind else f"{kind}: {line}"
+        raise Failure(reason, _is_deliberate(error, keywords)) from error
+
+
+def _is_deliberate(error: BaseException, keywords: Collection[str]) -> bool:
+    if isinstance(error, NotImplementedError):
+        return True
+    lacking = [f"unexpected keyword argument {name!r}" for name in keywords]
+    lacking += ["takes no keyword arguments"] * bool(keywords)
+    if isinstance(error, TypeError) and any(words in str(error) for words in lacking):
+        return True
+    return isinstance(error, ValueError | TypeError) and _is_raised_by_the_function(error)
+
+
+def _is_raised_by_the_function(error: BaseException) -> bool:
+    """By a `raise` in its own package. Python and torch raise the same kinds for its mistakes."""
+    frames = [*traceback.walk_tb(error.__traceback__)][2:]  # after `attempting` and its caller
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    outside_torch = [package for package in packages if package != "torch"]
+    if not outside_torch or packages[-1] != outside_torch[0]:
+        return False
+    frame, number = frames[-1]
+    return "raise" in linecache.getline(frame.f_code.co_filename, number).split()
