@@ -18,6 +18,8 @@ FUZZ_CASES ?= 5000
 FUZZ_SEED ?= 1
 # Under --jobs, ninja would look for a job server that Python does not pass on to it.
 unexport MAKEFLAGS
+# Containers often set this. Every process that a test starts would then compile torch afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
 .PHONY: simulate simulate-wide fuzz sanitize emulate clang wheel packages clean

@@ -16,8 +16,11 @@ from fasterattn._functional.normalise import describe
 from fasterattn.testing import _verify
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all of torch and transformers again
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Or each full collection would walk all of torch and transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish():

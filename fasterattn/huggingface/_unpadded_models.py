@@ -70,7 +70,7 @@ def layers_of(holder: Module) -> Iterator[Module]:
         if isinstance(child, ModuleList) and any(map(_finding.is_layer, child.modules())):
             for block in map(_unwrapped, child):
                 is_group = all(isinstance(x, ModuleList) for x in block.children())  # as ALBERT's
-                yield from layers_of(block) if is_group and block._modules else [block]
+                yield from layers_of(block) if is_group and [*block.children()] else [block]
         elif not isinstance(child, PreTrainedModel):
             yield from layers_of(child)
 
@@ -78,7 +78,7 @@ def layers_of(holder: Module) -> Iterator[Module]:
 def _unwrapped(block: Module) -> Module:
     """From the modules that FSDP, checkpointing and the compiler put round it."""
     wrappers = "torch.distributed.", "torch._dynamo."
-    while type(block).__module__.startswith(wrappers) and len(block._modules) == 1:
+    while type(block).__module__.startswith(wrappers) and len([*block.children()]) == 1:
         (block,) = block.children()
     return block
 

@@ -1,7 +1,6 @@
 """Tells a function that refuses a case on purpose from one that crashes on it."""
 
 import contextlib
-import linecache
 import traceback
 from collections.abc import Collection, Iterator
 
@@ -49,5 +48,4 @@ def _is_raised_by_the_function(error: BaseException) -> bool:
     outside_torch = [package for package in packages if package != "torch"]
     if not outside_torch or packages[-1] != outside_torch[0]:
         return False
-    frame, number = frames[-1]
-    return "raise" in linecache.getline(frame.f_code.co_filename, number).split()
+    return "raise" in (traceback.extract_tb(error.__traceback__)[-1].line or "").split()

@@ -110,7 +110,7 @@ def test_attention_that_cannot_be_timed_gives_no_share(tmp_path, capsys, kernel_
     tiny_models.build("siglip_vision_model", "eager").save_pretrained(tmp_path)  # pools with MHA
     found = report(capsys, tmp_path, "--device=cpu")
     assert (found["attention_share"], found["best_speedup"]) == (None, None)
-    assert "share cannot be measured" in found["notes"][-1] and kernel_calls
+    assert "share cannot be measured" in " ".join(found["notes"]) and kernel_calls
 
 
 def test_a_model_that_never_calls_our_kernels_gets_no_verdict(tmp_path, monkeypatch):

@@ -187,7 +187,7 @@ Q, K = torch.zeros(2, 5, 4, 8), torch.zeros(2, 7, 2, 8)
         ({"q": Q[0]}, ValueError, r"q has shape \[5, 4, 8\], expected \(batch, seqlen, nheads, h"),
         ({"q": Q.int()}, TypeError, "q must be float32"),
         ({"k": None}, TypeError, "k must be a tensor"),
-        ({"k": K.half()}, TypeError, "k is torch.float16, expected the dtype of q"),
+        ({"k": K.double()}, TypeError, "k is torch.float64, expected the dtype of q"),
         ({"k": K.transpose(1, 2)}, ValueError, r"k has shape \[2, 2, 7, 8\].*divides that of q, 4"),
         ({"k": K[..., :4]}, ValueError, "k has shape .* headdim of q, 8"),
         ({"k": K[:1], "v": K[:1]}, ValueError, "k has a batch of 1, but q has 2"),

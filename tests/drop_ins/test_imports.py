@@ -18,6 +18,7 @@ import torch
 fasterattn.convert(torch.nn.MultiheadAttention(4, 2))
 assert not {"triton", "transformers", "matplotlib", "torch._dynamo"} & sys.modules.keys()
 import fasterattn.cli.compare
+assert "transformers" not in sys.modules
 assert fasterattn.layers.EncoderLayer and fasterattn.nn.MultiheadAttention
 assert fasterattn.plot.scaling and fasterattn.distributed.sequence_parallel_attention
 assert fasterattn.huggingface.register

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import GenerationMixin
 
 IGNORED = -100  # a target that is not scored
 ANSWER_TOKENS = 48
@@ -36,6 +35,8 @@ class Task(NamedTuple):
 
 def greedy(model: Any, prompt: dict[str, Any] | None, least: int, most: int) -> Tensor:
     """[batch, tokens]: from `least` to `most` new ones, after the prompt or a start token."""
+    from transformers import GenerationMixin
+
     assert prompt is not None
     # Whisper's own `generate` transcribes in segments, and decides for itself how many.
     generate: Any = type(model).generate if "input_ids" in prompt else GenerationMixin.generate
