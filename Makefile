@@ -21,7 +21,7 @@ unexport MAKEFLAGS
 # Containers often set this. Every process that a test starts would then compile torch afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build demo test test-quick compile lint format bench bench-avx2 bench-mkl bench-host
+.PHONY: build demo test test-slow test-quick compile lint format bench bench-avx2 bench-mkl bench-host
 .PHONY: simulate simulate-wide fuzz sanitize emulate clang wheel packages clean
 
 # Most of these packages' modules are never imported, so Python compiles each on first use.
@@ -38,7 +38,10 @@ demo: build
 	$(BIN)/fasterattn bench --quick
 
 test: build
-	$(PYTEST) -q --numprocesses 2 --dist worksteal -m "not compiler" $(ARGS)
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m "not slow and not compiler" $(ARGS)
+
+test-slow: build
+	$(PYTEST) -q --numprocesses 2 --dist worksteal -m "slow and not compiler" $(ARGS)
 
 test-quick: build
 	$(PYTEST) -q --numprocesses 2 --dist worksteal @tests/quick.txt $(ARGS)

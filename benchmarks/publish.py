@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import fasterattn
-from fasterattn._bench.harness.case import OURS, OWN_DENSE, OWN_EXACT, OWN_FLOAT32
+from fasterattn._bench.harness.case import OURS
 from fasterattn._bench.harness.report import (
     Result,
     best_peer,
@@ -24,16 +24,7 @@ Row = dict[str, str]
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "benchmarks/results"
-PAGES = (
-    "README.md",
-    "docs/performance.md",
-    "docs/choosing-k.md",
-    "docs/precision.md",
-    "docs/padding.md",
-    "docs/kv-cache.md",
-    "docs/appendix/benchmarks.md",
-)
-_RATES = "bytes_per_second", "bandwidth"
+PAGES = "README.md", "docs/performance.md", "docs/appendix/benchmarks.md"
 HEADLINES = (
     "dense-forward-4x12x512x64",
     "causal-forward-4x12x512x64",
@@ -42,23 +33,24 @@ HEADLINES = (
     "dense-forward-backward-4x12x512x64",
     "dropout-forward-backward-4x12x512x64",
 )
-MODEL_HEADLINES = (
-    "MiniLM training step",
-    "SmolLM2 prefill",
-    "SmolLM2 prefill, bfloat16",
-    "SmolLM2 prefill, k=32",
-    "SmolLM2 generation",
-    "SmolLM2 generation, bfloat16",
-    "DINOv2 at 518 pixels",
-    "Whisper encoder",
-    "MiniLM short-text embedding",
-)
-TOP_K_HEADLINES = (
-    "k-32-1x4x4096x64",
-    "k-10-1x8x2048x64",
-    "k-32-forward-backward-1x4x4096x64",
-    "64-indices-1x1x16384x64",
-)
+_CONVERT, _UNPAD = "`convert(model)`", "`convert(model, unpad=True)`"
+_CACHE = "and `past_key_values=huggingface.Cache(config{})`"
+GAINS = {  # by family: who gains, and from which line
+    "MiniLM, 30% real": ("Embed or rerank padded batches: MiniLM, 30% real tokens", _UNPAD),
+    "MiniLM training step, 30% real": ("Fine-tune on them", _UNPAD),
+    "MiniLM encode, sorted sentences": ("Call sentence-transformers, which sorts them", _UNPAD),
+    "MiniLM training step": ("Train with attention dropout: MiniLM, 512 tokens", _CONVERT),
+    "SmolLM2 steps, float32 cache": (
+        "Generate after 4,096 tokens: SmolLM2",
+        _CACHE.format(""),
+    ),
+    "SmolLM2 steps, 8-bit cache": ("The same", _CACHE.format(", torch.int8")),
+    "SmolLM2 prefill": ("Read those 4,096 tokens", _CONVERT),
+    "SmolLM2 prefill, high": ("The same", '`convert(model, precision="high")`'),
+    "SmolLM2 prefill, k=32": ("The same", "`convert(model, top_k=32)`"),
+    "BERT": ("Run one text of 512 tokens: BERT", _CONVERT),
+}
+QUALITY_MODELS = "SmolLM2 prefill", "BERT", "DINOv2 at 518 pixels", "Whisper"
 
 
 def store(run: Path) -> None:
@@ -105,7 +97,27 @@ def identity(group: Group) -> Row:
 
 
 def against(group: Group, peer: str) -> str:
-    return speedup(next((result for result in group if result["contender"] == peer), None))
+    """Under a precision, the peer's error stands beside the speed-up over it."""
+    result = next((result for result in group if result["contender"] == peer), None)
+    is_rounded = result is not None and result["suite"] == "precision"
+    return speedup(result) + (f" ({result['error']:.0e})" if result and is_rounded else "")
+
+
+def rates(ours: Result) -> str:
+    return " / ".join(f"{ours[rate] / 1e9:.0f}" for rate in ("bytes_per_second", "bandwidth"))
+
+
+def cost(ours: Result) -> str:
+    quality = ours["quality"]
+    if not quality or quality["is_exact"]:
+        return "none"
+    if quality["least_cosine"] is not None:
+        return f"least cosine {quality['least_cosine']:.5f}"
+    perplexity = quality["perplexity"] / quality["own_perplexity"] - 1
+    return (
+        f"{1 - quality['agreement']:.1%} of first choices change; perplexity {perplexity:+.1%}; "
+        f"KL {quality['kl_divergence']:.0e}"
+    ).replace("-0.0%", "+0.0%")
 
 
 def against_best(group: Group) -> str:
@@ -119,17 +131,19 @@ def details(groups: list[Group]) -> list[Row]:
     return [
         identity(group)
         | {"Attention": percent(group[0]["attention_share"])}
-        | {"Error": f"{group[0]['error']:.0e}" if OWN_EXACT in peers else ""}
+        | {"Error": f"{group[0]['error']:.0e}" if group[0]["suite"] == "precision" else ""}
         | {f"vs {peer}": against(group, peer) for peer in peers}
         | {
             "vs best peer": speedup(best_peer(group)) if has_choice else "",
+            "Cost in quality": cost(group[0]) if group[0]["quality"] else "",
+            "GB/s, and `torch.sum`'s": rates(group[0]) if group[0]["suite"] == "caches" else "",
             "Peak MB": " / ".join(
                 megabytes(result)
                 for name in (OURS, *peers)
                 for result in group
                 if result["contender"] == name
             ),
-            "Ceiling": percent(group[0]["ceiling_share"]),
+            "Of limit": percent(group[0]["ceiling_share"]),
         }
         for group in groups
     ]
@@ -147,81 +161,31 @@ def headlines(cases: dict[str, Group]) -> list[Row]:
     ]
 
 
-def top_k_headlines(cases: dict[str, Group]) -> list[Row]:
-    peers = (OWN_DENSE, "sdpa", "textbook")
-    return [
-        identity(cases[name]) | {f"vs {peer}": against(cases[name], peer) for peer in peers}
-        for name in TOP_K_HEADLINES
-    ]
-
-
-def precision_headlines(cases: dict[str, Group]) -> list[Row]:
-    """Each peer's error stands beside the speed-up over it."""
-
-    def cell(result: Result) -> str:
-        return f"{speedup(result)} ({result['error']:.0e})"
-
-    return [
-        identity(group)
-        | {"Error": f"{group[0]['error']:.0e}"}
-        | {f"vs {result['contender']}": cell(result) for result in group[1:]}
-        for group in cases.values()
-        if against(group, "sdpa-bfloat16")
-    ]
-
-
-def model_headlines(cases: dict[str, Group]) -> list[Row]:
+def gains(cases: dict[str, Group]) -> list[Row]:
     families = {group[0]["family"]: group for group in cases.values()}
-    rows = []
-    for group in map(families.__getitem__, MODEL_HEADLINES):
-        ours, share = group[0], group[0]["attention_share"]
-        rows.append({
-            "Model and task": ours["family"],
-            "Tokens": f"{ours['shape'][0]} x {ours['keys']:,}",
-            "Attention's share": percent(share),
-            "Best possible": f"{1 / (1 - share):.2f}x",
-            "Measured": against(group, "sdpa"),
-        })  # fmt: skip
-    return rows
-
-
-def unpadded_headlines(cases: dict[str, Group]) -> list[Row]:
-    rows = []
-    for group in (group for group in cases.values() if group[0]["suite"] == "unpadded-models"):
-        ours = group[0]
-        own = next(x for x in group if x["contender"] in ("sdpa", "eager", "torch.nn"))
-        rows.append({
-            "Model and batch": ours["family"],
-            "Tokens": f"{ours['shape'][0]} x {ours['keys']:,}",
-            "vs the model itself": speedup(own),
-            "vs ONNX Runtime": against(group, "onnxruntime"),
-            "Peak MB, ours / its own": " / ".join(map(megabytes, (ours, own))),
-        })  # fmt: skip
-    return rows
-
-
-def cache_headlines(cases: dict[str, Group]) -> list[Row]:
-    return [
-        identity(group)
-        | {"GB/s, of the machine's": " of ".join(f"{group[0][x] / 1e9:.0f}" for x in _RATES)}
-        | {
-            f"vs {peer}": against(group, peer)
-            for peer in (OWN_FLOAT32, "sdpa-folded", "onnxruntime")
-        }
-        for group in cases.values()
-        if group[0]["suite"] == "caches"
-    ]
-
-
-def cache_model_headlines(cases: dict[str, Group]) -> list[Row]:
     return [
         {
-            "Case": group[0]["family"],
-            "vs SDPA with `DynamicCache`": against(group, "sdpa"),
-            "KL": f"{group[0]['error']:.0e}",
+            "If you": work,
+            "Add": line,
+            "Speed-up": against(families[family], "sdpa"),
+            "Cost in quality": cost(families[family][0]),
         }
-        for group in cases.values()
-        if group[0]["suite"] == "cache-models"
+        for family, (work, line) in GAINS.items()
+    ]
+
+
+def quality(cases: dict[str, Group]) -> list[Row]:
+    families = {group[0]["family"]: group for group in cases.values()}
+    return [
+        {
+            "Model": "" if setting else model,
+            "Attention": setting.removeprefix(", ") or "exact",
+            "vs SDPA": against(group, "sdpa"),
+            "Cost in quality": cost(group[0]),
+        }
+        for model in QUALITY_MODELS
+        for setting in ("", ", high", ", low", ", k=256", ", k=32")
+        if (group := families.get(model + setting))
     ]
 
 
@@ -234,16 +198,7 @@ def losses(cases: dict[str, Group]) -> list[Row]:
     ]
 
 
-SELECTIONS = {
-    "headlines": headlines,
-    "top-k-headlines": top_k_headlines,
-    "precision-headlines": precision_headlines,
-    "model-headlines": model_headlines,
-    "unpadded-headlines": unpadded_headlines,
-    "cache-headlines": cache_headlines,
-    "cache-model-headlines": cache_model_headlines,
-    "losses": losses,
-}
+SELECTIONS = {"gains": gains, "headlines": headlines, "quality": quality, "losses": losses}
 
 
 def with_figures(page: str, results: list[Result]) -> str:

@@ -10,22 +10,7 @@ from fasterattn._bench.cases.suites import SUITES
 from fasterattn._bench.harness.case import OURS
 from fasterattn._bench.harness.runner import Trial
 
-SECONDS_EACH = {
-    "core": 5,
-    "mkl": 8,
-    "avx2": 4,
-    "sweep": 2,
-    "scaling": 3,
-    "models": 30,
-    "precision": 8,
-    "precision-models": 150,
-    "unpadded-models": 30,
-    "cache-models": 30,
-    "long": 4,
-    "top-k": 4,
-    "calls": 4,
-    "derivatives": 4,
-}  # or else 8
+SECONDS_EACH = {"sweep": 2, "scaling": 2, "mkl": 5}  # or else 3, and 12 for whole models
 
 CASES = [
     pytest.param(
@@ -45,7 +30,7 @@ CASES = [
 def test_case(benchmark, results, suite, case):
     trial = Trial(case)
     benchmark.group = suite
-    rounds = trial.rounds_within(SECONDS_EACH.get(suite, 8))
+    rounds = trial.rounds_within(SECONDS_EACH.get(suite, 12 if suite.endswith("models") else 3))
     benchmark.pedantic(trial.contest.contenders[OURS], setup=trial.run_round, rounds=rounds)
     benchmark.extra_info["contenders"] = trial.results()
     results += [{"suite": suite, **result} for result in trial.results()]

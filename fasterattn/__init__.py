@@ -22,7 +22,7 @@ from fasterattn._functional.attention import (
 
 _released.keep_module_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SparseMask",

@@ -1,8 +1,8 @@
 """One launch for all that comes before attention on a KV cache: ranges, rotation and the append.
 
 Every program checks its own sequence's length and its own token's page, so none waits for another.
-A sequence with a bad length appends nothing, and gets a range that `cache.py` refuses. So do two
-that append to one slot, though either may have written it.
+A sequence with a bad length appends nothing, and gets a range that `cache.py` refuses. Two that
+append to one slot get such a range too, and neither writes that slot.
 """
 
 from typing import Any, NamedTuple
@@ -31,9 +31,8 @@ _HEADS_AT_ONCE = tl.constexpr(8)  # at head size 128, one 16-byte access for eac
 _SPANS_AT_ONCE = tl.constexpr(128)
 _PER_CODE = tl.constexpr(1 / quantised.LARGEST_CODE)
 _LARGEST_STEP = tl.constexpr(quantised.LARGEST_STEP)
-_ROUNDER = tl.constexpr(
-    1.5 * 2**23
-)  # adding this leaves the nearest whole number in the lowest bits
+# Adding this leaves the nearest whole number in the lowest bits.
+_ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 class Places(NamedTuple):
@@ -145,6 +144,8 @@ def _prepare_step(
             page = tl.load(table_entries(places, sequence, place // page_size), is_new, other=0)
         is_new &= (page >= 0) & (page < decode(places.pages))
         slot = page, place % page_size
+        if places.table is not None:
+            is_new &= _claims(places, page, slot[1], slot[1] + 1, decode(key.tokens)) == 1
         _move(key, (sequence, token), slot, is_new, rotary, place, rotates)
         _move(value, (sequence, token), slot, is_new, rotary, place, False)
     if rotates:
@@ -189,16 +190,31 @@ def _own(
 @triton.jit
 def _has_own_slots(places: Places, sequence: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Whether no other new token goes where one of this sequence's `count` does."""
-    each = tl.cdiv(count - 1, decode(places.page_size)) + 1  # spans of one sequence, at most
+    each = _most_spans(places, count)
     clashes = 0
     for own in range(sequence * each, (sequence + 1) * each):
         page, first, stop = _span(places, own + tl.arange(0, 1), each, count)
-        for start in range(0, decode(places.sequences) * each, _SPANS_AT_ONCE):
-            others = start + tl.arange(0, _SPANS_AT_ONCE)
-            pages, firsts, stops = _span(places, others, each, count)
-            overlap = tl.maximum(firsts, first) < tl.minimum(stops, stop)
-            clashes += tl.sum((overlap & (pages == page) & (others != own)).to(tl.int32), 0)
+        clashes += (_claims(places, page, first, stop, count) > 1).to(tl.int32)
     return clashes == 0
+
+
+@triton.jit
+def _claims(
+    places: Places, page: tl.tensor, first: tl.tensor, stop: tl.tensor, count: tl.tensor
+) -> tl.tensor:
+    """How many spans of the appends, of `count` tokens each, reach those slots of `page`."""
+    each = _most_spans(places, count)
+    claims = 0
+    for start in range(0, decode(places.sequences) * each, _SPANS_AT_ONCE):
+        pages, firsts, stops = _span(places, start + tl.arange(0, _SPANS_AT_ONCE), each, count)
+        overlap = tl.maximum(firsts, first) < tl.minimum(stops, stop)
+        claims += tl.sum((overlap & (pages == page)).to(tl.int32), 0)
+    return claims
+
+
+@triton.jit
+def _most_spans(places: Places, count: tl.tensor) -> tl.tensor:
+    return tl.cdiv(count - 1, decode(places.page_size)) + 1
 
 
 @triton.jit

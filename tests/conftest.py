@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import zlib
 from typing import NamedTuple
 
 import pytest
@@ -14,6 +15,8 @@ from fasterattn import backends
 from fasterattn._core.extension import extension, using_instruction_set
 from fasterattn._functional.normalise import describe
 from fasterattn.testing import _verify
+
+INTERPRETED_ONE_IN = 10
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -73,6 +76,22 @@ def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         targets = _targets(metafunc.config.getoption("chips", None))
         metafunc.parametrize("target", targets, indirect=True, ids=lambda target: target.name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes twenty times as long as an instruction set. Of each test's cases
+    on it, all but the first and a fixed sample are slow."""
+    sampled = set()
+    for item in items:
+        is_slow = item.get_closest_marker("download") is not None
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if isinstance(target, Target) and target.interpreted:
+            is_drawn = zlib.crc32(item.nodeid.encode()) % INTERPRETED_ONE_IN == 0
+            is_slow |= item.function in sampled and not is_drawn
+            sampled.add(item.function)
+        if is_slow:
+            item.add_marker("slow")
 
 
 def _targets(simulated_chips):

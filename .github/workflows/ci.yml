@@ -23,6 +23,7 @@ jobs:
         command:
           - make lint
           - make test
+          - make test-slow
           - make compile
           - make simulate
           - make build && .ci/other-tritons

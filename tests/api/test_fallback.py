@@ -285,6 +285,7 @@ TRACED = {
 @pytest.mark.parametrize(
     ("name", "compiler"), [*((name, "aot_eager") for name in TRACED), ("causal", "inductor")]
 )
+@pytest.mark.slow
 def test_one_graph(no_kernel, either_activation, name, compiler):
     torch.compiler.reset()
     compiled = torch.compile(TRACED[name], fullgraph=True, dynamic=True, backend=compiler)

@@ -31,6 +31,7 @@ def exported(function, inputs, shapes=None):
     return lambda *inputs: list(program(inputs))
 
 
+@pytest.mark.slow
 def test_every_option_at_other_lengths():
     """Whole numbers give ties. The last lengths are below k, and below the window."""
     slopes, sinks = torch.tensor([1.0, 0.5, 0.0, 2.0]), torch.randn(4)

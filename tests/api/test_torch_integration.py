@@ -207,7 +207,7 @@ TRACED = {
 
 
 @pytest.mark.parametrize("name", TRACED)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_one_graph(name, dynamic):
     torch.compiler.reset()
     compiled = torch.compile(TRACED[name], fullgraph=True, dynamic=dynamic, backend="aot_eager")

@@ -47,6 +47,7 @@ def test_info(capsys):
     assert report["environment"]["torch"] == torch.__version__
 
 
+@pytest.mark.slow
 def test_check_covers_every_instruction_set(capsys):
     assert main(["check", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -103,7 +103,7 @@ def appendix(results):
     unpadded = ", ".join(json.loads(UNPADDED.read_text())["models"])
     paragraphs += [
         "## Unpadded",
-        "These take [`unpad=True`](../padding.md), with the heads that"
+        "These take [`unpad=True`](../huggingface.md#leaving-the-padding-out), with the heads that"
         f"\n[the table]({_TABLE_LINK}) lists.",
         textwrap.fill(unpadded, 100, break_on_hyphens=False),
     ]

@@ -10,7 +10,9 @@ from drop_ins import on_each_rank
 import fasterattn
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids="{}-ranks".format)
+@pytest.fixture(
+    scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)], ids="{}-ranks".format
+)
 def failures(request, tmp_path_factory):
     """What each rank reports. One group runs all the checks, as starting it takes the longest."""
     folder = tmp_path_factory.mktemp("gloo")

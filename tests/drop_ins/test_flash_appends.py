@@ -100,6 +100,8 @@ def test_two_appends_to_one_slot_are_refused(target, step_on, name):
         assert torch.equal(given["k_cache"], before)
     else:
         assert step_on(**given).flatten(1).isnan().any(1).nonzero().flatten().tolist() == sequences
+        if name == "row":
+            assert torch.equal(given["k_cache"][1], before[1])
 
 
 @pytest.mark.parametrize("name", CLASHES)

@@ -177,6 +177,7 @@ def test_convert_refuses_a_model_with_its_own_attention():
         ("llava", sweep.MATCHES),  # has a tower
     ],
 )
+@pytest.mark.slow
 def test_awkward_architectures(model_type, outcome):
     found, detail, *_ = sweep.check(model_type)
     assert found == outcome, detail

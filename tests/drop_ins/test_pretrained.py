@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from support.rounding import TOLERANCES, head_errors, rounds
 
 import fasterattn
-from fasterattn._bench.cases.activations import story_tokens
+from fasterattn._bench.models.story import story
 from fasterattn._core.extension import extension
 
 pytestmark = pytest.mark.download
@@ -71,7 +71,8 @@ def test_precision_keeps_its_promise_on_every_head_of_a_real_model(name, kernel_
     if "whisper" in name:
         model.encoder(torch.randn(1, 80, 300).repeat_interleave(10, 2) / 2)
     else:
-        model(story_tokens(name, 1, 512))
+        ids = transformers.AutoTokenizer.from_pretrained(name)(story(), verbose=False).input_ids
+        model(torch.tensor([ids[:512]]))
     layers = [problem for _, problem in kernel_calls]
     for precision, tolerance in TOLERANCES.items():
         errors = []

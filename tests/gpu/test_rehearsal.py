@@ -46,6 +46,7 @@ def first(family):
 
 
 @pytest.mark.parametrize("suite", sorted(GPU_SUITES))
+@pytest.mark.slow
 def test_every_family_is_checked_and_timed(suite, run_tiny):
     families = {case.family: case for case in SUITES[suite] if case not in gpu.PAGED}
     # Forward and backward together also check the forward pass alone.

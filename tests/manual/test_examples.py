@@ -78,18 +78,21 @@ def test_paged_generation(monkeypatch, capsys, kernel_calls):
         assert torch.equal(logits[0].argmax(1), tokens)
 
 
+@pytest.mark.slow
 def test_train_encoder_decoder(run, kernel_calls):
     dense, sparse = percentages(run("train_encoder_decoder.py"))
     assert dense > 95 and sparse > 95
     assert {problem.top_k for _, problem in kernel_calls} == {None, 4}
 
 
+@pytest.mark.slow
 def test_long_range_recall(run, kernel_calls):
     plain, attentive, self_attention = percentages(run("long_range_recall.py").splitlines()[-1])
     assert plain < 50 and attentive > 95 and self_attention > 95
     assert {problem.query.shape[2] for _, problem in kernel_calls} == {1, 80}
 
 
+@pytest.mark.slow
 def test_sequence_parallel(tmp_path):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -105,3 +108,8 @@ def test_embed_texts(run, kernel_calls):
     hub.require("sentence-transformers/all-MiniLM-L6-v2")
     assert run("embed_texts.py").endswith("'The ferry is late.': 'Our boat has been delayed.'\n")
     assert {len(problem.query) for _, problem in kernel_calls} == {1}
+
+
+def test_draft_tree(run):
+    errors = [float(line.split()[-1]) for line in run("draft_tree.py").splitlines()]
+    assert len(errors) == 2 and all(error < 1e-5 for error in errors)

@@ -179,6 +179,7 @@ def test_the_callers_exception_flags_are_kept():
 
 
 @linux_only
+@pytest.mark.slow
 def test_no_buffer_of_queries_by_keys():
     """At this size one float32 matrix of scores would be 4,096 MB, and one of bits 128 MB."""
     megabytes = output_of("""

@@ -60,6 +60,7 @@ def test_few_queries_on_many_keys(target, top_k, queries, key_heads):
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("top_k", [None, 100])
+@pytest.mark.slow
 def test_real_size(target, dtype, causal, top_k):
     target.require(large=True)
     target.check(*operands(1100, heads=1, size=64, dtype=dtype), causal=causal, top_k=top_k)

@@ -2,7 +2,9 @@
 
     pytest -p simulator.plugin --chips sm_80,sm_90 tests/numerics
 
-`make simulate` builds what it needs.
+`make simulate` builds what it needs. Nearly all the time is Triton's compiler, whose results stay
+in build/simulator. When a kernel or a new Triton needs another instruction, add it to the
+`csrc/*_instructions.h` of its kind.
 """
 
 import contextlib

@@ -21,7 +21,7 @@ _NO_LOSS = {"sdpa": 1.0}
 
 def _with(case: ModelCase, settings: Settings, **fields: Any) -> ModelCase:
     name = f"k={settings.top_k}" if settings.top_k else settings.precision
-    changes = {"floors": {}} | fields
+    changes: dict[str, Any] = {"floors": {}} | fields
     return replace(case, family=f"{case.family}, {name}", variant=Variant(settings), **changes)
 
 

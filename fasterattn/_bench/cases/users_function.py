@@ -49,7 +49,7 @@ class FunctionCase(PrecisionCase):
             apart = (output - calls[OURS]()).abs().nan_to_num(torch.inf).amax((0, 1, 3)).cpu()
             worst = apart.topk(min(CHECKED_ROWS, len(apart))).indices
             rows = torch.cat([self.checked_rows, worst]).unique()
-            given = dict(zip(OPERANDS, operands, strict=True)) | peers.keywords(options)
+            given: Options = dict(zip(OPERANDS, operands, strict=True)) | peers.keywords(options)
             require_right(_verify.check_rows({self.target: output}, rows, **given))
         return super()._check_outputs(calls, operands, options)
 

@@ -83,7 +83,7 @@ class ModelCase(Case):
         return replace(
             contest,
             contenders={name: contest.contenders[name] for name in (*variants, comparison.own)},
-            quality=quality | {"own_perplexity": own.perplexity},
+            quality=quality | {"own_perplexity": own.perplexity, "is_exact": self.variant == exact},
         )
 
     def _request(self, device: torch.device) -> Request:

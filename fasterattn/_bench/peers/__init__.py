@@ -61,7 +61,7 @@ def sdpa_arguments(
     query: Tensor, key: Tensor, value: Tensor, options: Options
 ) -> tuple[list[Tensor], Tensor | None, bool]:
     """The operands, mask and `is_causal` that cost SDPA the least."""
-    by_key = {name: options[name] for name in ("mask", "bias") if name in options}
+    by_key: Options = {name: options[name] for name in ("mask", "bias") if name in options}
     if "query_offset" in options:  # the queries come last, so the oldest keys may be of no use
         start = max(_band(key, options)[0], 0)
         key, value = key[:, :, start:], value[:, :, start:]

@@ -76,6 +76,7 @@ inline void add_float_instructions(InstructionSet& set) {
   set.add_function("fma.rn.ftz.f32", [](float a, float b, float c) {
     return flushed(std::fma(flushed(a), flushed(b), flushed(c)));
   });
+  set.add_function("div.rn.f32", [](float a, float b) { return a / b; });
   set.add_function("div.full.f32", [](float a, float b) { return approximate_quotient(a, b); });
   set.add_function("ex2.approx.ftz.f32", [](float a) { return approximate_exp2(a); });
   set.add_function("sqrt.approx.ftz.f32", [](float a) { return std::sqrt(flushed(a)); });
@@ -90,6 +91,7 @@ inline void add_float_instructions(InstructionSet& set) {
   set.add_function("cvt.rna.tf32.f32", [](float a) { return TensorFloat::nearest_away(a); });
   set.add_function("cvt.rn.f32.f64", [](double a) { return static_cast<float>(a); });
   set.add_function("cvt.f64.f32", [](float a) { return double{a}; });
+  set.add_function("cvt.rn.f32.s16", [](int16_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rn.f32.s32", [](int32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rn.f32.u32", [](uint32_t a) { return static_cast<float>(a); });
   set.add_function("cvt.rzi.u32.f32", [](float a) {

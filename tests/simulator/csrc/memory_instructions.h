@@ -96,6 +96,7 @@ inline void add_memory_instructions(InstructionSet& set) {
   add_accesses<uint16_t, 1, 2, 4>(set);
   add_accesses<uint32_t, 1, 2, 4>(set);
   add_accesses<uint64_t, 1, 2>(set);
+  set.add("ld.shared.s8", 3, load<Space::kShared, int8_t, 1>);
   set.add("ld.shared.s32", 3, load<Space::kShared, int32_t, 1>);
   set.add("atom.global.gpu.relaxed.add.f32", 4, add_atomically<1>);
   set.add("atom.global.gpu.relaxed.add.v2.f32", 6, add_atomically<2>);
