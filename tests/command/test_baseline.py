@@ -78,7 +78,7 @@ def judged(path, capsys, *flags):
         ([([1.25, 1.6, 1.6], 2.0, 5.0)] * 2, NOISY),
         ([([1.0, 1.3, 1.3], 2.0, 5.0)] * 2, NOISY),  # which could hide a slowdown
         ([([2.0, 2.6, 2.6], 2.0, 5.0)] * 2, "slower"),  # beyond any of that noise
-        ([([1.0, 2.0, 2.0], [2.0, 4.0, 4.0], 5.0)], "same"),
+        ([([1.0, 1.0, 3.0], [2.0, 9.0, 2.0], 5.0)], "same"),  # slow spells
         ([SLOW, USUAL, USUAL], "same"),
         ([(1.1, 2.0, 5.0), SLOW, SLOW], "slower"),
         ([SLOW, USUAL, FAST], NOISY),

@@ -136,9 +136,9 @@ def _noisiness(
     for run, records in (("the baseline", before), ("this run", now)):
         if (load := records[OURS].get("load") or 0) > MOST_LOAD:
             return f"other processes took {load:.0%} of the cores in {run}"
-        noise = sum(records[each].get("noise") or 0 for each in (name, peer))
+        noise = max(records[each].get("noise") or 0 for each in (name, peer))
         if 1 + noise > (factor / _DOUBTFUL_FACTOR if is_noticed else _CAUGHT_FACTOR / factor):
-            return f"the speed-up varied by {noise:.0%} within {run}"
+            return f"a best time stood {noise:.0%} apart from the next ones in {run}"
     # Load that the system does not show, as from another guest on the same core, shows here.
     drift = now[peer]["seconds"] / before[peer]["seconds"]
     if is_noticed and factor < max(drift, 1 / drift) ** 0.5:

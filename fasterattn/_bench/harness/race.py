@@ -50,12 +50,8 @@ class Race:
     def attention_share(self) -> float | None:
         return statistics.median(self._shares) if self._shares else None
 
-    def noise(self, name: str, other: str) -> float | None:
-        """By what share the ratio of their best times differs between the halves of the rounds."""
-        if not (half := self.rounds // 2):
-            return None
-        early, late = (
-            min(self.seconds[name][part]) / min(self.seconds[other][part])
-            for part in (slice(half), slice(half, None))
-        )
-        return max(early / late, late / early) - 1
+    def noise(self, name: str) -> float | None:
+        """By what share its best time stands apart from its next few. A best that a lucky spell
+        gave to one contender alone would skew its ratios; slow spells do no harm."""
+        ranked = sorted(self.seconds[name])
+        return ranked[max(self.rounds // 8, 1)] / ranked[0] - 1 if self.rounds > 1 else None

@@ -76,7 +76,7 @@ class Trial:
                 "clock": "replay" if case.replayed else "wall",
                 "seconds": seconds,
                 "speedup": seconds / best[OURS],
-                "noise": race.noise(name, OURS),
+                "noise": race.noise(name),
                 "floor": floors.get(name),
                 "peak_bytes": race.peak_bytes[name],
                 "error": self.errors.get(name),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fasterattn import nn
 from fasterattn._bench.errors import CommandError, blaming
+from fasterattn._bench.harness import mkl
 from fasterattn._bench.harness.case import OURS, Contest
 from fasterattn._bench.harness.load import MOST_LOAD, Load
 from fasterattn._bench.harness.race import Race
@@ -74,6 +75,8 @@ class Comparison:
             report = report.noting(
                 f"Other processes took {taken:.0%} of the cores, which skews gains."
             )
+        if mkl.state() == mkl.HELD_BACK and self._request.device.type == "cpu":
+            report = report.noting("torch is as installed, which on AMD holds its MKL back.")
         if (share := race.attention_share) is None:
             return report.noting(
                 "Attention's share cannot be measured: some of the model's own attention does not "

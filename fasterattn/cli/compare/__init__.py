@@ -96,6 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
         content["code"] = advice.code(reports)
         print(to_json({"format_version": FORMAT_VERSION, **content}, indent=2))
         return 0
+    print(table.LEGEND)
     for report in reports:
         table.print_report(report)
         print(f"Verdict: {verdict(report).text}", end="\n" if is_asked else "\n\n")

@@ -46,7 +46,8 @@ def _converted(report: Report, unpad: bool) -> Result:
 
 def _gain(report: Report, row: Result) -> str:
     work = f"generating {report.new_tokens:,} tokens after" if report.new_tokens else "on"
-    return f"{row.speedup:.2f}x {work} {report.input_size}"
+    is_noise = verdict(report).outcome == "same" and not helps(report, row)
+    return f"{'No real change' if is_noise else f'{row.speedup:.2f}x'} {work} {report.input_size}"
 
 
 def _call(row: Result | None, unpad: bool) -> str:

@@ -6,6 +6,11 @@ from rich.table import Table
 
 from fasterattn._bench.models.report import Report, Result
 
+LEGEND = """\
+Time and peak memory are for the whole model; the peak leaves out its weights.
+Speed-up and error are against the first row, and over dense is against the second.
+"""
+
 
 def print_report(report: Report) -> None:
     own, dense, *approximate = report.results
@@ -14,20 +19,18 @@ def print_report(report: Report) -> None:
     print(f"{report.model}: {report.kind}, {report.input_size}, {report.dtype} on {report.device}")
     print(f"Mode: {work}, batch {report.batch}.", *report.notes, sep="\n")
     Console(highlight=False, markup=False).print(_table(report))
-    print(
-        "Time and peak memory are for the whole model; the peak leaves out its weights.\n"
-        "The error is the largest difference from the first row, whose largest\n"
-        f"{report.compared} is {report.largest:.3g}."
-        + (f" Perplexity is that of {report.predicted}." if report.predicted else "")
-        + ("\nOver dense: the speed-up over exact fasterattn." if approximate else "")
-    )
+    print(f"The first row's largest {report.compared} is {report.largest:.3g}.")
+    if report.predicted:
+        print(f"Perplexity is that of {report.predicted}.")
     if report.choices:
         print(f"Predictions that the same top-1 rests on: {report.choices:,}.")
     if approximate and own.kl_divergence is not None:
         divergences = (f"{row.setting} {row.kl_divergence:.1e}" for row in approximate)
         print(f"Mean KL divergence from the first row: {', '.join(divergences)}.")
     if report.new_tokens:
-        counts = (f"{_name(row)} {row.same_tokens}" for row in (dense, *approximate))
+        counts = (
+            f"{row.setting or row.attention} {row.same_tokens}" for row in (dense, *approximate)
+        )
         print(f"Same tokens, of {own.same_tokens} generated: {', '.join(counts)}.")
     if cached := [row for row in approximate if row.cache and row.cache_bytes and own.cache_bytes]:
         sizes = (
@@ -58,7 +61,7 @@ def _table(report: Report) -> Table:
         table.add_column(heading, justify="right", overflow="fold", no_wrap=heading == "time")
     for row in report.results:
         cells = [
-            row.setting if row.cache else _name(row),
+            row.setting if row.cache or row.unpad else _name(row),
             f"{row.seconds * 1e3:,.1f} ms",
             f"{row.speedup:.2f}x",
         ]

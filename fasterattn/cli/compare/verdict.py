@@ -32,6 +32,8 @@ def verdict(report: Report) -> Verdict:
         "slower": f"no, fasterattn makes this slower ({gain})",
         "same": f"no real gain: {gain} is within the noise of {noise:.0%}",
     }[outcome]
+    if outcome != "faster" and len(approximate) < len(others):
+        text = f"from attention alone, {text}"
     if outcome == "same" and noise > 2 * _LEAST_NOISE:
         text += ", which is wide, so measure again on an idle machine"
     if outcome == "faster" and dense.speedup > (report.best_speedup or math.inf) * (1 + noise):
