@@ -92,6 +92,8 @@ build/mkl_vendor.so: fasterattn/_bench/harness/mkl_vendor.cpp
 bench: build build/peers build/mkl_vendor.so
 	$(BENCH) -k core- --results build/cpu-core.json $(ARGS)
 	$(BEST_MKL) $(BENCH) -k "not core- and not avx2-" --results build/cpu.json $(ARGS)
+	$(BEST_MKL) $(BIN)/fasterattn bench --json > build/cpu-models.json \
+	  $(foreach kind,models precision-models unpadded-models cache-models,--suite $(kind))
 
 # torch, MKL and oneDNN each have their own switch.
 bench-avx2: build build/mkl_vendor.so

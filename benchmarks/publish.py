@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import fasterattn
+from fasterattn._bench.cases.suites import SUITES
 from fasterattn._bench.harness.case import OURS
 from fasterattn._bench.harness.report import (
     Result,
@@ -56,9 +57,10 @@ QUALITY_MODELS = "SmolLM2 prefill", "BERT", "DINOv2 at 518 pixels", "Whisper"
 def store(run: Path) -> None:
     """A file for each suite, so that each keeps the environment that it was measured in."""
     content = json.loads(run.read_text())
-    for suite in {result["suite"] for result in content["results"]}:
-        results = [result for result in content["results"] if result["suite"] == suite]
-        (STORED / f"cpu-{suite}.json").write_text(to_json(results, content["environment"]))
+    for suite in SUITES.keys() - {"quick"}:
+        names = {case.name for case in SUITES[suite]}
+        if results := [{"suite": suite, **x} for x in content["results"] if x["case"] in names]:
+            (STORED / f"cpu-{suite}.json").write_text(to_json(results, content["environment"]))
 
 
 def load() -> list[Result]:

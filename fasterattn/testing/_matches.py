@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fasterattn._core import checks
 from fasterattn._core.problem import Problem, score_dtype
+from fasterattn._core.quantised import with_wide_operands
 from fasterattn._functional.attention import attention
 from fasterattn._functional.batching import over_batch_axes
 from fasterattn._functional.normalise import describe
@@ -49,7 +50,7 @@ def assert_matches(
     problem = _problem(query, key, value, options)
     rank = max(query.dim(), key.dim(), value.dim())
     rows, dtype = problem.query.shape[-rank:-1], problem.query.dtype
-    forms = {"output": ((*rows, value.shape[-1]), dtype), "lse": (rows, score_dtype(dtype))}
+    forms = {"output": ((*rows, problem.value.shape[-1]), dtype), "lse": (rows, score_dtype(dtype))}
     for name, result in results.items():
         if fault := form_fault(name, result, *forms[name], query.device):
             raise AssertionError(fault)
@@ -137,7 +138,7 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any])
             "its own choice, so its result cannot be judged"
         )
     defining = {name: x for name, x in options.items() if name not in ("backend", "return_lse")}
-    problem = describe(query, key, value, **defining)
+    problem = with_wide_operands(describe(query, key, value, **defining))
     if query.is_meta:
         raise ValueError("query is on the meta device, and has no values to judge")
     return problem

@@ -67,5 +67,7 @@ def rounded_deviation(
     precision: Precision, output: Tensor, unrounded: Tensor, oracle: Tensor
 ) -> Deviation:
     """`unrounded` is the output with no rounding but its dtype's; `oracle`, in float64."""
+    # Where that overflows, it excuses nothing.
+    unrounded = torch.where(unrounded.isfinite(), unrounded, oracle.to(output.dtype))
     allowed = TOLERANCES[precision] + worst_head_error(unrounded, oracle)
     return Deviation("output", worst_head_error(output, oracle), allowed)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.sdpa_functions import CORRECT, WRONG_OUTPUTS
 
+import fasterattn
 from fasterattn import SparseMask, attention
 from fasterattn.backends import reference
 from fasterattn.testing import _matches, assert_matches
@@ -195,3 +196,19 @@ def test_a_precision_holds_each_head_to_its_promise(precision, tolerance):
         wrong = output * torch.tensor([1, factor, 1])[:, None, None]
         with pytest.raises(AssertionError, match=f'precision="{precision}" allows'):
             assert_matches(wrong, query, key, value, precision=precision)
+
+
+def test_narrow_keys_and_values():
+    query, key, value = torch.randn(3, 2, 2, 20, 16)
+    for narrow in ([*map(fasterattn.quantize, (key, value))], [key.half(), value.bfloat16()]):
+        assert_matches(fasterattn.attention(query, *narrow), query, *narrow)
+        with pytest.raises(AssertionError, match="is off by"):
+            assert_matches(fasterattn.attention(query, key, value), query, *narrow)
+
+
+def test_an_overflow_of_plain_pytorch_does_not_void_a_precision():
+    query, key, value = torch.randn(3, 1, 2, 20, 16).half()
+    given = 3000 * query, 3000 * key, value
+    assert_matches(fasterattn.attention(*given), *given, precision="high")
+    with pytest.raises(AssertionError, match="of its norm"):
+        assert_matches(torch.zeros_like(value), *given, precision="high")

@@ -147,6 +147,7 @@ def unpacking(query, *_, **__):
         (lambda *operands, **options: raising(ValueError)(), "unsupported"),
         (lambda *operands, **options: (lambda: None)(**options), "unsupported"),
         *((raising(kind), "crash") for kind in (RuntimeError, IndexError, KeyError, MemoryError)),
+        (torch.no_grad()(raising(ValueError)), "unsupported"),
         (asserting, "crash"),
         (unpacking, "crash"),
         (lambda query, *_, **__: query + None, "crash"),
@@ -157,6 +158,23 @@ def unpacking(query, *_, **__):
 )
 def test_only_a_deliberate_refusal_is_unsupported(function, status):
     assert [found for found, _ in outcomes(function, "causal")] == [status] * 2
+
+
+@torch.library.custom_op("tests::inference_alone", mutates_args=())
+def inference_alone(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    return sdpa(query, key, value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        inference_alone,
+        lambda *operands: torch.from_numpy(sdpa(*operands).numpy()),
+        lambda *operands: torch.mul(sdpa(*operands), 1, out=torch.empty(0)),
+    ],
+)
+def test_a_kernel_for_inference_alone_does_not_crash(function):
+    assert [status for status, _ in outcomes(function)] == ["ok", "unsupported"]
 
 
 def test_a_backward_that_crashes():

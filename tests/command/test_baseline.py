@@ -126,6 +126,12 @@ def test_nothing_is_judged_beside_a_busy_process(run, times, saved, clock, monke
     assert f"{NOISY} (other processes took 30% of the cores in {run})" in capsys.readouterr().err
 
 
+def test_load_excuses_no_gross_slowdown(saved, clock, monkeypatch, capsys):
+    monkeypatch.setattr(load.Load, "share", lambda _: 0.3)
+    clock(*[(5.0, 2.0, 5.0)] * 2)
+    assert judged(saved, capsys)[0] == 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(("threads", "others", "share"), [(4, 0, 0), (4, 2, 0.5), (2, 2, 0)])
 def test_load_is_what_others_take_beyond_the_free_cores(
@@ -155,6 +161,8 @@ def test_a_users_function_is_what_is_judged(clock, tmp_path, capsys):
     clock(*[(1.0, 1.5, 2.0, 5.0)] * 2)
     status, report = judged(tmp_path / "f.json", capsys, *flags)
     assert (status, report["changes"][0]["contender"]) == (1, flags[2].partition("=")[2])
+    clock(USUAL)
+    assert judged(tmp_path / "f.json", capsys, *flags[:2])[0] == 2
 
 
 def test_each_row_shows_its_own_speed_up(clock, capsys):

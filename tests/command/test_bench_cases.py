@@ -137,3 +137,7 @@ def test_a_broken_promise_of_precision_is_not_timed():
     assert contest.check().keys() == {"fasterattn", "fasterattn-exact"}
     with no_guard(), pytest.raises(WrongResult):
         contest.check()
+
+
+def test_one_causal_query_on_one_key():
+    assert main(["bench", "--shape=1,8,1,64", "--key-heads=2", "--causal", "--seconds=0"]) == 0

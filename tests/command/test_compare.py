@@ -202,3 +202,15 @@ def test_a_quality_figure_suits_the_head(kind, settings, figures, tmp_path, caps
     assert {name for name in names if sparse[name] is not None} == figures
     assert (found["choices"] is not None) == ("agreement" in figures)
     assert sparse["error"] > 1e-3 * found["largest"]
+
+
+def test_an_embedding_model_that_names_its_pretraining_class(tmp_path, capsys):
+    config = transformers.MPNetConfig(
+        vocab_size=10, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+        num_attention_heads=2,
+    )  # fmt: skip
+    saved(tmp_path, transformers.MPNetModel(config))
+    config.architectures = ["MPNetForMaskedLM"]
+    config.save_pretrained(tmp_path)
+    found = report(capsys, tmp_path)
+    assert (found["compared"], found["results"][1]["perplexity"]) == ("hidden state", None)

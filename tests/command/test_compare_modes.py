@@ -217,6 +217,12 @@ def test_generation_tries_each_cache(dtype, tmp_path, capsys, kernel_calls):
     assert run(*flags) == 0 and "MB in the cache after the prompt: own" in capsys.readouterr().out
 
 
+def test_decoding_past_a_sliding_window(tmp_path, capsys):
+    folder = saved(tmp_path, tiny_models.build("mistral", "eager", sliding_window=8))
+    found = report(capsys, folder, "--mode=decode", "--new-tokens=3", ON_CPU)
+    assert [row["same_tokens"] for row in found["results"][:3]] == [3, 3, 3]
+
+
 def test_decoding_times_the_steps_alone(checkpoint, capsys, kernel_calls):
     found = report(capsys, checkpoint("llama"), "--mode=decode", "--new-tokens=3", ON_CPU)
     assert [row["cache"] for row in found["results"]] == [None, None, "float32", "bfloat16", "int8"]

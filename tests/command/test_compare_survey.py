@@ -79,6 +79,8 @@ def test_an_approximation_alone_is_never_switched_on():
     [
         ([report(row(0.5))], "fasterattn.convert(model)"),
         ([report(row(0.98), row(1.0, precision="high"))], "leave it as it is."),
+        ([report(row(0.7)._replace(round_seconds=(0.7, 0.7, 1.2)))], "on an idle machine."),
+        ([report(row(0.5, gradient_error=1.0))], "by more than rounding."),
         ([report(row(0.5)), report(row(1), row(0.2, 3.0, unpad=True))], "by more than rounding."),
     ],
 )

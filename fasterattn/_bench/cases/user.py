@@ -102,7 +102,7 @@ class UserProblem:
             "sdpa": True,
             **dict.fromkeys(SDPA_BACKENDS, on_gpu),
             "sdpa-folded": grouped and not (self.padding or self.bias)
-            and (queries == 1 or not self.is_positional),
+            and (queries == 1 < self.keys or not self.is_positional),
             "textbook": batch * heads * queries * self.keys <= _MOST_TEXTBOOK_SCORES,
             "onnxruntime": inference and not grouped and not self._needs_mask
             and self.dtype is torch.float32,

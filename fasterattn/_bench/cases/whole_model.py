@@ -70,6 +70,8 @@ class ModelCase(Case):
         exact = Variant(unpad=self.variant.unpad)
         exact = exact._replace(cache=request.dtype_name if self.variant.cache else None)
         errors = _against_float64(task, exact.applied(request, task))
+        if self.variant == exact and comparison.report.is_off(ours):
+            raise WrongResult(f"error {ours.error:.1e}, and {ours.gradient_error} in the gradients")
         if self.variant.settings.top_k is not None:
             errors = self._top_k_errors(comparison.tasks[OURS])
         elif self.variant != exact:
@@ -113,11 +115,10 @@ class ModelCase(Case):
             return results
 
         with intercepting(record):
-            task.model(**_shortened(task).inputs)
+            task.model(**task.inputs)
         [(output, given)] = calls
         given |= {"causal": task.kind == "decoder", "top_k": self.variant.settings.top_k}
-        rows = torch.arange(output.shape[2])
-        return errors_if_right(_verify.check_rows({OURS: output}, rows, **given))
+        return errors_if_right(_verify.check_rows({OURS: output}, self.checked_rows, **given))
 
 
 def _against_float64(own: Task, ours: Task) -> dict[str, float]:

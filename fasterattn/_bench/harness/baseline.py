@@ -24,6 +24,7 @@ _DOUBTFUL_FACTOR = NOTICED_FACTOR**0.5
 SLOWER, FASTER, SAME = JUDGED = "slower", "faster", "same"
 TOO_NOISY = "too noisy to tell"
 _MOST_RUNS = 3
+_BEYOND_LOAD_FACTOR = 2.0  # a busy process on one core of two moved speed-ups by up to 1.4 times
 _MOVES_RATIOS = ("processor", "gpu", "threads", "torch", "instruction set", "torch instruction set")
 
 
@@ -92,6 +93,8 @@ class Baseline:
         now = {result["contender"]: result for result in results}
         title, name = _title(results[0]), next(filter(is_users, now), OURS)
         before = self._cases.get(title, {})
+        if name == OURS and (function := next(filter(is_users, before), None)):
+            return Change(title, f"the baseline is of --function {function}")
         if not {name, OURS} <= before.keys():
             return Change(title, "not in the baseline", contender=name)
         timed = Change(
@@ -134,7 +137,7 @@ def _noisiness(
     """Why a change by `factor` in the speed-up of `name` over `peer` proves nothing, if so."""
     is_noticed = factor > NOTICED_FACTOR
     for run, records in (("the baseline", before), ("this run", now)):
-        if (load := records[OURS].get("load") or 0) > MOST_LOAD:
+        if (load := records[OURS].get("load") or 0) > MOST_LOAD and factor < _BEYOND_LOAD_FACTOR:
             return f"other processes took {load:.0%} of the cores in {run}"
         noise = max(records[each].get("noise") or 0 for each in (name, peer))
         if 1 + noise > (factor / _DOUBTFUL_FACTOR if is_noticed else _CAUGHT_FACTOR / factor):

@@ -12,6 +12,7 @@ import transformers
 from transformers.image_processing_base import ImageProcessingMixin
 
 from fasterattn._bench.errors import CommandError, blaming
+from fasterattn._bench.models.heads import is_for
 
 _LFS_POINTER = b"version https://git-lfs"
 _PROCESSOR_FILES = r"(pre)?processor_config\.json"
@@ -72,6 +73,13 @@ def model_of(name: str, config: Any, model_class: Any, dtype: torch.dtype) -> An
             with blaming(fault), torch.device("meta"):  # with no weights, to tell which is at fault
                 getattr(model_class, "from_config", model_class)(config)
             raise
+    # An embedding model may keep the class that it was pretrained as, with none of that head.
+    body = f"{model.base_model_prefix}."
+    if is_for(model, "MASKED_LM") and not model.can_generate():
+        head = {key for key, _ in model.named_parameters() if not key.startswith(body)}
+        if head and head <= (missing := set(loading["missing_keys"])):
+            loading["missing_keys"] = {key for key in missing if key.startswith(body)}
+            model = model.base_model
     _check_weights(name, model, loading)
     return model.eval()
 

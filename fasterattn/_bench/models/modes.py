@@ -19,6 +19,7 @@ def work(request: Request, task: Task, output: Any) -> Work:
     if (count := request.tokens_to_generate) is None:
         return partial(gradients if request.mode == "train" else forward, task)
     if request.mode == "decode":
+        cache_of(output).activate_past_recording()  # or a sliding layer could not be cropped
         first = output["logits"][:, -1:].argmax(-1)
         return partial(decoded, task.model, cache_of(output), first, count)
     return partial(generated, task, count)

@@ -1,6 +1,9 @@
 """What `compare` found. The fields are those of its JSON, so none may be renamed."""
 
+import math
 from typing import NamedTuple
+
+import torch
 
 
 class Result(NamedTuple):
@@ -61,3 +64,8 @@ class Report(NamedTuple):
 
     def is_exact(self, row: Result) -> bool:
         return row.top_k is None and row.precision == "highest" and row.cache in (None, self.dtype)
+
+    def is_off(self, row: Result) -> bool:
+        """By over half of the digits: rounding through a whole network stays well within that."""
+        most = math.sqrt(torch.finfo(getattr(torch, self.dtype)).eps)
+        return not (row.error <= most * self.largest and (row.gradient_error or 0) <= most)

@@ -41,7 +41,7 @@ def greedy(model: Any, prompt: dict[str, Any] | None, least: int, most: int) -> 
     # Whisper's own `generate` transcribes in segments, and decides for itself how many.
     generate: Any = type(model).generate if "input_ids" in prompt else GenerationMixin.generate
     return generate(
-        model, **prompt, do_sample=False, num_beams=1, num_return_sequences=1, min_length=0,
+        model, **prompt, do_sample=False, num_beams=1, num_return_sequences=1,
         min_new_tokens=least, max_new_tokens=most, forced_eos_token_id=None, use_cache=True,
         disable_compile=True, return_dict_in_generate=False,
     )  # fmt: skip

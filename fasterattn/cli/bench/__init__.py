@@ -67,7 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
                 print(as_json(), end="")
             else:
                 _print(results, changes, notes.on_run(cases, results, baseline), on_gpu)
-    regressed = bool(changes) and _regressed(changes)
+    is_judged = any(change.verdict in JUDGED for change in changes)
+    regressed = bool(changes) and (is_judged or not failures) and _regressed(changes)
     return 1 if failures or regressed else 0
 
 

@@ -1,7 +1,7 @@
 """The lines of code that the reports call for. An approximation is left for the user to choose."""
 
 from fasterattn._bench.models.report import Report, Result
-from fasterattn.cli.compare.verdict import cost, helps, is_off, verdict
+from fasterattn.cli.compare.verdict import cost, helps, is_unclear, verdict
 
 
 def code(reports: list[Report]) -> str | None:
@@ -35,8 +35,11 @@ def doubt(reports: list[Report]) -> str | None:
     for report in reports:
         if (answer := verdict(report)).outcome == "unknown":
             return answer.text
-        if any(is_off(report, row) for row in report.results if report.is_exact(row)):
+        if any(report.is_off(row) for row in report.results if report.is_exact(row)):
             return f"its {report.compared}s differ from the model's own by more than rounding."
+    rows = [(report, row) for report in reports for row in report.results]
+    if any(is_unclear(*each) for each in rows) and not any(helps(*each) for each in rows):
+        return "cannot tell: the gains are within wide noise, so measure again on an idle machine."
     return None
 
 

@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from fasterattn._bench.models.report import Report, Result
 
 _LEAST_NOISE = 0.05  # identical runs differ by this much, even when their own rounds agree
@@ -38,13 +36,13 @@ def verdict(report: Report) -> Verdict:
         text += ", which is wide, so measure again on an idle machine"
     if outcome == "faster" and dense.speedup > (report.best_speedup or math.inf) * (1 + noise):
         text += ", which is more than attention's share explains, so measure again"
-    if is_off(report, dense):
-        text += f", and its {report.compared}s differ by up to {dense.error:.2g}"
+    if report.is_off(dense):
+        text += f", and {_difference(report, dense)}"
     for row in (row for row in others if row.unpad):
         is_gain = helps(report, row)
         text += f"; unpad=True {f'gives {row.speedup:.2f}x' if is_gain else 'adds no real gain'}"
-        if is_off(report, row):
-            text += f", but its {report.compared}s differ by up to {row.error:.2g}"
+        if report.is_off(row):
+            text += f", but {_difference(report, row)}"
     for row in (row for row in others if row.cache):
         if helps(report, row):
             dtype = "" if row.cache == report.dtype else f", torch.{row.cache}"
@@ -64,6 +62,12 @@ def verdict(report: Report) -> Verdict:
     return Verdict(outcome, noise, text + ".")
 
 
+def is_unclear(report: Report, row: Result) -> bool:
+    """Whether it shows a gain that only wide noise keeps from counting."""
+    own = report.results[0]
+    return _change(own, row) == "same" and row.speedup > 1 + 2 * _LEAST_NOISE
+
+
 def helps(report: Report, row: Result) -> bool:
     """Whether it beats, beyond the noise, each exact row that asks less of the user."""
     own, dense, *others = report.results
@@ -73,10 +77,11 @@ def helps(report: Report, row: Result) -> bool:
     return all(_change(rival, row) == "faster" for rival in rivals)
 
 
-def is_off(report: Report, row: Result) -> bool:
-    """By over half of the digits: rounding through a whole network stays well within that."""
-    epsilon = torch.finfo(getattr(torch, report.dtype)).eps
-    return not row.error <= math.sqrt(epsilon) * report.largest
+def _difference(report: Report, row: Result) -> str:
+    text = f"its {report.compared}s differ by up to {row.error:.2g}"
+    if row.gradient_error is None:
+        return text
+    return f"{text} and its gradients by {row.gradient_error:.2g} of their norm"
 
 
 def _noise(*results: Result) -> float:
