@@ -58,7 +58,8 @@ def test_the_appendix_has_every_suite_that_is_not_plotted():
     shown = re.findall(
         r"<!-- results: ([\w-]+)", (ROOT / "docs/appendix/benchmarks.md").read_text()
     )
-    assert {*shown, "scaling"} == {result["suite"] for result in publish["load"]()}
+    suites = {*shown, "scaling"} - publish["SELECTIONS"].keys()
+    assert suites == {result["suite"] for result in publish["load"]()}
 
 
 def test_architecture_lists_show_the_stored_sweep():
