@@ -100,6 +100,7 @@ class DenseWorker {
       prefetcher_.next_keys.start(problem_.key, entered, block.count, column + 1);
       return prefetcher_.next_values.start(problem_.value, entered, block.count, column + 1);
     }
+    prefetcher_.drop_requests();
     const auto request_tile = [&](const Strip& strip, Index tile_column) {
       prefetcher_.request_keys(problem_.key, strip, tile_column);
       prefetcher_.request_keys(problem_.value, strip, tile_column);

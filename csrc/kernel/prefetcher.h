@@ -124,6 +124,9 @@ class Prefetcher {
     score_row_bytes_ = bytes;
   }
 
+  // A queue that once falls behind would go on fetching what has been read already.
+  void drop_requests() { next_ = end_; }
+
   bool is_idle() const { return next_ == end_ && score_rows_left_ == 0; }
 
   // The next `count` lines to fetch; with nothing queued, one that is in the cache already.

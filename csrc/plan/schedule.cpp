@@ -14,6 +14,8 @@ constexpr Index kLeastPieceColumns = 8;
 constexpr Index kMostPieces = 64;
 // Multiply-adds that take about as long as starting and joining threads.
 constexpr double kLeastParallelWork = 1 << 20;
+// Reading a key costs as much as using it for this many rows.
+constexpr double kRowsPerRead = 4;
 
 // Scratch need be no larger than the problem.
 BlockShape shrink_to_fit(const Problem& problem, BlockShape shape) {
@@ -38,8 +40,7 @@ int whole_rows(Index keys) {
 }
 
 int useful_threads(const Problem& problem) {
-  // Reading a key costs as much as using it for a few rows.
-  const double rows = static_cast<double>(problem.queries()) * problem.group() + kFewRows;
+  const double rows = static_cast<double>(problem.queries()) * problem.group() + kRowsPerRead;
   const double work = rows * problem.query.size[0] * problem.key_heads() *
                       round_up(problem.keys(), kTile) *
                       (problem.features() + problem.value_features() + 1);

@@ -7,7 +7,7 @@ namespace fasterattn {
 
 // With this few query rows for each key, scores are plain dot products. With more, it pays to
 // transpose the keys first.
-constexpr Index kFewRows = 4;
+constexpr Index kFewRows = 8;
 // Strips that share one packed copy of each key tile, at most; the packing then costs under 1%.
 constexpr int kMostStrips = 8;
 

@@ -36,6 +36,15 @@ def test_each_form_with_odd_sizes(target, form, queries, top_k):
     check(target, *grouped(queries, 131, size=37, value_size=70), form, top_k=top_k)
 
 
+@pytest.mark.parametrize("form", [*FORMS[:2], torch.float32], ids=dtype_name)
+@pytest.mark.parametrize("group", range(3, 10))
+def test_a_step_with_each_size_of_group(target, form, group):
+    """Up to eight rows, the CPU has a product for each count."""
+    target.require(large=True)
+    mask = torch.rand(2, 2 * group, 1, 600) < 0.9
+    check(target, *grouped(1, 600, heads=2 * group, size=88), form, mask=mask)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=dtype_name)
 @pytest.mark.parametrize("queries", [1, 20])
 def test_quantised_rows_under_any_query(target, dtype, queries):

@@ -53,7 +53,7 @@ def test_a_very_large_head(target):
 def test_a_few_wide_queries(target, queries, size):
     # torch's BLAS is at its most accurate here. A large scale makes the scores' error the main one.
     target.require(large=True)
-    target.check(*operands(queries, 128, batch=32, heads=8, key_heads=1, size=size), scale=0.5)
+    target.check(*operands(queries, 128, batch=32, heads=9, key_heads=1, size=size), scale=0.5)
 
 
 @pytest.mark.parametrize("softcap", [1e30, 3e38])

@@ -46,7 +46,11 @@ class StoredCase(Case):
 
 
 _FORMS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "8-bit": torch.uint8}
-_FLOORS = {(1, 32, 1, 128): (None, 1.6, 2.2), (1, 24, 1, 64): (None, 1.35, 1.85)}
+_FLOORS = {
+    (1, 32, 1, 128): (None, 1.6, 2.2),
+    (1, 24, 1, 64): (None, 1.35, 1.85),
+    (1, 56, 1, 128): (None, 1.2, 1.2),
+}
 CASES: list[Case] = [
     StoredCase(
         f"{name} cache", shape, {OWN_FLOAT32: floor} if floor else {}, keys=32_768, stored=stored
