@@ -17,7 +17,9 @@ constexpr int kMostChains = kProductRows * kProductVectors >= 20 ? 16 : 8;
 // Accumulators for each of kRows rows: a power of two, up to 8. Five or six rows take half as many
 // again as kMostChains, which leaves just enough registers.
 template <int kRows>
-constexpr int kChainsEach = std::min(8, kMostChains / (kRows > 6 ? 8 : kRows > 2 ? 4 : kRows));
+constexpr int kChainsEach = std::min(8, kMostChains / (kRows > 6   ? 8
+                                                       : kRows > 2 ? 4
+                                                                   : kRows));
 
 // Each loop fetches as much of the next tile as it reads of this one, so many bytes at a time.
 // Longer bursts stall it, above all where a token's heads lie side by side.

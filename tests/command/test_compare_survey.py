@@ -47,6 +47,7 @@ def report(dense, *others, **fields):
     return Report("m", "decoder", "cpu", 9, 9, "logit", 10.0, "", rows, choices=10, **fields)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_code_runs_and_leaves_approximations_to_the_user(kernel_calls):
     code = advice.code([
         report(row(1), row(0.8, 0.1, precision="high"), row(0.99, 0.1, precision="low")),

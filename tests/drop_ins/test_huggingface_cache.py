@@ -42,7 +42,7 @@ def generated(model, cache, side="left", count=40, **options):
     if side is None:
         inputs = {"input_ids": inputs["input_ids"][:1].repeat(1, 2)}
     output = model.generate(
-        **inputs, past_key_values=cache, min_new_tokens=count, max_new_tokens=count,
+        **inputs, cache=cache, min_new_tokens=count, max_new_tokens=count,
         do_sample=False, output_logits=True, return_dict_in_generate=True, **options,
     )  # fmt: skip
     return torch.stack(output.logits)
@@ -91,13 +91,11 @@ def test_any_other_code_sees_the_widened_rows(model_type, how, dtype):
 def test_attention_weights_and_a_16_bit_model():
     own = build("llama")
     ours, inputs = fasterattn.convert(copy.deepcopy(own)), tiny_models.text_inputs(own)
-    found = ours(**inputs, past_key_values=Cache(own.config, torch.int8), output_attentions=True)
-    expected = own(
-        **inputs, past_key_values=Rounding(own.config, torch.int8), output_attentions=True
-    )
+    found = ours(**inputs, cache=Cache(own.config, torch.int8), output_attentions=True)
+    expected = own(**inputs, cache=Rounding(own.config, torch.int8), output_attentions=True)
     assert_same(found.attentions, expected.attentions, torch.int8)
     for dtype in (torch.int8, torch.bfloat16):
-        logits = ours.half()(**inputs, past_key_values=Cache(own.config, dtype)).logits
+        logits = ours.half()(**inputs, cache=Cache(own.config, dtype)).logits
         torch.testing.assert_close(logits.float(), expected.logits, rtol=0, atol=0.02)
 
 
@@ -167,7 +165,7 @@ def test_two_steps_where_nothing_may_change_in_place(compiled):
         cache = kind(own.config, torch.int8 if compiled else None)
         run = torch.compile(model, backend="eager") if compiled and model is ours else model
         with torch.set_grad_enabled(not compiled):
-            logits = torch.cat([run(x, past_key_values=cache).logits for x in ids.chunk(2, 1)], 1)
+            logits = torch.cat([run(x, cache=cache).logits for x in ids.chunk(2, 1)], 1)
         found.append(
             logits if compiled else torch.autograd.grad(logits.mean(), [*model.parameters()])
         )

@@ -130,7 +130,7 @@ def _against_float64(own: Task, ours: Task) -> dict[str, float]:
         found = scores.prediction(output := modes.forward(task), task.real)
         if task.real is not None or not task.inputs.get("use_cache"):
             return found
-        cache = {modes.cache_keyword(task.model): modes.cache_of(output)}
+        cache = {modes.cache_keyword(task.model.forward): modes.cache_of(output)}
         return torch.cat([found, task.model(task.inputs["input_ids"][:, :1], **cache).logits], 1)
 
     own, ours = _shortened(own), _shortened(ours)

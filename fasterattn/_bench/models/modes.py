@@ -27,14 +27,14 @@ def work(request: Request, task: Task, output: Any) -> Work:
 
 @torch.no_grad()
 def forward(task: Task) -> Any:
-    cache = {} if task.new_cache is None else {cache_keyword(task.model): task.new_cache()}
+    cache = {} if task.new_cache is None else {cache_keyword(task.model.forward): task.new_cache()}
     return task.model(**task.inputs, **cache, return_dict=True)
 
 
 @torch.no_grad()
 def decoded(model: Any, cache: Any, token: Tensor, count: int) -> Tensor:
     """[batch, count]: the tokens of so many greedy steps, which then leave the cache again."""
-    tokens, held = [token], {cache_keyword(model): cache}
+    tokens, held = [token], {cache_keyword(model.forward): cache}
     for _ in range(count):
         tokens.append(model(tokens[-1], **held).logits.argmax(-1))
     cache.crop(-count)
@@ -45,7 +45,10 @@ def generated(task: Task, count: int) -> Tensor:
     """[batch, count]: the new tokens. The model may not end early, or times would not compare."""
     model, prompt = task.model, task.prompt
     if prompt is not None and task.new_cache is not None:
-        prompt = prompt | {cache_keyword(model): task.new_cache(), "cache_implementation": None}
+        prompt = prompt | {
+            cache_keyword(model.forward): task.new_cache(),
+            "cache_implementation": None,
+        }
     tokens = greedy(model, prompt, count, count)
     start = 1 if model.config.is_encoder_decoder else task.inputs["input_ids"].shape[1]
     if (made := tokens.shape[1] - start) != count:
@@ -76,9 +79,9 @@ def gradients(task: Task) -> list[Tensor]:
         model.zero_grad()
 
 
-def cache_keyword(model: Any) -> str:
+def cache_keyword(function: Any) -> str:
     """The supported releases of transformers differ in it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return "cache" if "cache" in inspect.signature(function).parameters else "past_key_values"
 
 
 def cache_of(output: Any) -> Any:

@@ -63,5 +63,10 @@ def _call(row: Result | None, unpad: bool) -> str:
 
 
 def _generate(dtype: str) -> str:
+    from transformers import GenerationMixin
+
+    from fasterattn._bench.models.modes import cache_keyword
+
+    keyword = cache_keyword(GenerationMixin.prepare_inputs_for_generation)
     cache = f"fasterattn.huggingface.Cache(model.config{dtype})"
-    return f"output = model.generate(**inputs, past_key_values={cache})"
+    return f"output = model.generate(**inputs, {keyword}={cache})"
