@@ -35,7 +35,7 @@ HEADLINES = (
     "dropout-forward-backward-4x12x512x64",
 )
 _CONVERT, _UNPAD = "`convert(model)`", "`convert(model, unpad=True)`"
-_CACHE = "and `past_key_values=huggingface.Cache(config{})`"
+_CACHE = "`convert(model)`, and a `huggingface.Cache(config{})`"
 GAINS = {  # by family: who gains, and from which line
     "MiniLM, 30% real": ("Embed or rerank padded batches: MiniLM, 30% real tokens", _UNPAD),
     "MiniLM training step, 30% real": ("Fine-tune on them", _UNPAD),

@@ -1,6 +1,7 @@
 """Embed a file of texts, one on each line, with no work spent on padding."""
 
 import argparse
+import sys
 import time
 from pathlib import Path
 
@@ -33,5 +34,6 @@ start = time.perf_counter()
 embeddings = model.encode(texts, convert_to_tensor=True, normalize_embeddings=True)
 print(f"{len(texts)} embeddings of {embeddings.shape[1]} in {time.perf_counter() - start:.2f} s")
 
+sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the texts' letters
 nearest = int((embeddings[1:] @ embeddings[0]).argmax()) + 1
 print(f"nearest to {texts[0]!r}: {texts[nearest]!r}")

@@ -14,12 +14,12 @@ namespace {
 // Accumulators that leave room for the operands in this build's registers.
 constexpr int kMostChains = kProductRows * kProductVectors >= 20 ? 16 : 8;
 
-// Accumulators for each of kRows rows: a power of two, up to 8. Five or six rows take half as many
-// again as kMostChains, which leaves just enough registers.
-template <int kRows>
-constexpr int kChainsEach = std::min(8, kMostChains / (kRows > 6   ? 8
-                                                       : kRows > 2 ? 4
-                                                                   : kRows));
+// Accumulators for each of so many rows: a power of two. Five or six rows take half as many again
+// as kMostChains, which leaves just enough registers.
+constexpr int chains_each(int rows) {
+  if (rows > 6) return kMostChains / 8;
+  return rows > 2 ? kMostChains / 4 : std::min(8, kMostChains / rows);
+}
 
 // Each loop fetches as much of the next tile as it reads of this one, so many bytes at a time.
 // Longer bursts stall it, above all where a token's heads lie side by side.
@@ -29,7 +29,7 @@ constexpr int kBytesAtOnce = 4 * kCacheLine;
 template <class T, int kRows>
 void dot_in_place(Matrix rows, const DottedTile& tile, const TileBits& bits, Real scale,
                   Matrix result, Stream& next) {
-  constexpr int kKeys = std::min(kLanes, kChainsEach<kRows>);
+  constexpr int kKeys = std::min(kLanes, chains_each(kRows));
   const KeyRows keys = tile.keys();
   const Index lines = ceil_div(kKeys * row_bytes(keys.dtype, keys.width), kCacheLine);
   const std::uint64_t seen = bits.any_of(0, kRows);
@@ -125,7 +125,7 @@ void sum_in_place(Matrix weights, const KeyRows values, const TileBits& bits, Ma
       store(to, multiply_add(load(to), splat(factors[r]), sums[r][v]));
     }
   };
-  constexpr int kVectors = std::min(4, kChainsEach<kRows>);
+  constexpr int kVectors = std::min(4, chains_each(kRows));
   Index at = 0;
   for (; at + kVectors * kLanes <= values.width; at += kVectors * kLanes) {
     add_panel(at, std::integral_constant<int, kVectors>{}, kLanes);
