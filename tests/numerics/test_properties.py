@@ -44,7 +44,7 @@ def maybe(strategy):
 
 
 def lengths(most):
-    edges = [n for n in (1, 2, 4, 5, 63, 64, 65, 128, 129) if n <= most]
+    edges = [n for n in (1, 2, 4, 8, 9, 63, 64, 65, 128, 129) if n <= most]
     return st.one_of(st.sampled_from(edges), st.integers(0, most), st.integers(most // 3, most))
 
 
@@ -172,6 +172,7 @@ def fill_in(plan):
         given["alibi_slopes"] = 2.0 ** -torch.randint(3, 9, (heads,))
     if plan["sinks"]:
         given["sinks"] = torch.randn(heads, dtype=plan["dtype"])
+    given["output_grad"] = torch.randn(batch, heads, queries, plan["value_size"]).to(plan["dtype"])
     if exact:
         # The cap keeps distinct scores apart only before it saturates, and nothing may be added.
         capped = plan["softcap"] and not plan["alibi"] and not plan.get("bias")
@@ -182,9 +183,8 @@ def fill_in(plan):
 
 def may_be_luck(found, arguments):
     """Whether only a few roundings decide the error. That of one score scales whole rows."""
-    given = {
-        n: x for n, x in arguments.items() if n not in ("through_lse", "exact_scores", "gradients")
-    }
+    of_the_check = "through_lse", "exact_scores", "gradients", "output_grad"
+    given = {name: x for name, x in arguments.items() if name not in of_the_check}
     visible_scores = int((reference.scores(_verify._describe(given)) != -math.inf).sum())
     return math.isfinite(found.error) and min(found.large_elements, visible_scores) <= FEW_ELEMENTS
 

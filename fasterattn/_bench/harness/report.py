@@ -79,7 +79,8 @@ def to_table(results: list[Result]) -> Table:
         lines = [_cells(result, group, on_gpu) for result in group]
         lines += [[name, "cannot run", *[""] * 5] for name in group[0]["unavailable"]]
         columns = zip(*lines, strict=True)
-        title = f"{group[0]['family']}\n{describe_shape(group[0])}"
+        family = group[0]["family"].replace("+", " + ")  # where a narrow terminal may break it
+        title = f"{family}\n{describe_shape(group[0])}"
         if (share := group[0]["attention_share"]) is not None:
             title += f"\nattention {share:.0%}"
         table.add_row(title, *("\n".join(column) for column in columns), end_section=True)
