@@ -91,7 +91,7 @@ def test_any_other_code_sees_the_widened_rows(model_type, how, dtype):
 def test_attention_weights_and_a_16_bit_model():
     own = build("llama")
     ours, inputs = fasterattn.convert(copy.deepcopy(own)), tiny_models.text_inputs(own)
-    found = ours(**inputs, cache=Cache(own.config, torch.int8), output_attentions=True)
+    found = ours(**inputs, past_key_values=Cache(own.config, torch.int8), output_attentions=True)
     expected = own(**inputs, cache=Rounding(own.config, torch.int8), output_attentions=True)
     assert_same(found.attentions, expected.attentions, torch.int8)
     for dtype in (torch.int8, torch.bfloat16):
